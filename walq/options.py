@@ -1,0 +1,186 @@
+"""The options of a task or job: their names, defaults and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import msgspec
+
+from . import fields
+from .errors import InvalidOption
+from .units import Duration, Rate, parse_duration, parse_rate
+
+if TYPE_CHECKING:
+    from .job import Job
+
+UNLIMITED = 2**31 - 1
+MAX_ID = 2**63 - 1
+
+
+def checked(values: Mapping[str, Any], allowed: Mapping[str, fields.Field], where: str) -> dict[str, Any]:
+    """Check keyword arguments, raising InvalidOption."""
+    try:
+        return fields.table(values, allowed)
+    except ValueError as error:
+        raise InvalidOption(f"{where}: {error}") from None
+
+
+_BACKOFF_FIELDS: dict[str, fields.Field] = {
+    "base": parse_duration,
+    "factor": fields.number(1, 1000),
+    "max": parse_duration,
+    "jitter": fields.number(0, 1),
+}
+
+
+class Backoff(msgspec.Struct, frozen=True):
+    """Wait `base * factor ** (attempt - 1)`, give or take the fraction `jitter`, and never over `max`."""
+
+    if TYPE_CHECKING:
+        base: Duration = 2.0
+        factor: float = 2.0
+        max: Duration = 3600.0
+    else:  # Held and stored as seconds.
+        base: float = 2.0
+        factor: float = 2.0
+        max: float = 3600.0
+    jitter: float = 0.25
+
+    def __post_init__(self) -> None:
+        for key, value in checked(msgspec.structs.asdict(self), _BACKOFF_FIELDS, "Backoff").items():
+            msgspec.structs.force_setattr(self, key, value)
+
+    def delay(self, attempt: int, chance: float) -> float:
+        """Seconds to wait after `attempt` has failed. `chance` is a random number from 0 to 1."""
+        base, longest = parse_duration(self.base), parse_duration(self.max)
+        try:
+            seconds = min(base * self.factor ** (attempt - 1), longest)
+        except OverflowError:
+            seconds = longest if base else 0.0
+        return min(seconds * (1 + self.jitter * (2 * chance - 1)), longest)
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Options after checking: durations are seconds, and `run_at` is seconds since the epoch."""
+
+    queue: str = "default"
+    priority: int = 0
+    delay: float = 0.0
+    run_at: float | None = None
+    max_attempts: int = 1
+    backoff: Backoff = Backoff()
+    max_crashes: int = 3
+    timeout: float | None = None
+    ttl: float | None = None
+    group: str | None = None
+    group_limit: int = 1
+    unique: str | None = None
+    unique_while: str = "unfinished"
+    debounce: float | None = None
+    rate: Rate | None = None
+    rate_key: str | None = None
+    requires: tuple[str, ...] = ()
+    after: tuple[int, ...] = ()
+    after_any: bool = False
+
+    def updated(self, changes: Mapping[str, Any]) -> Options:
+        return msgspec.structs.replace(self, **changes) if changes else self
+
+
+class _SharedOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    delay: Duration
+    max_attempts: int
+    backoff: Backoff
+    max_crashes: int
+    timeout: Duration | None
+    ttl: Duration | None
+    group: str | None
+    group_limit: int | Literal["unlimited"]
+    unique: str | None
+    unique_while: Literal["unfinished", "waiting", "kept"]
+    debounce: Duration | None
+    rate_key: str | None
+
+
+class TaskOptions(_SharedOptions, total=False):
+    """What the decorator and `[tasks."name"]` accept."""
+
+    rate: str | None
+    requires: str | Iterable[str]
+
+
+class JobOptions(_SharedOptions, total=False):
+    """What `.using()` accepts."""
+
+    run_at: datetime | None
+    after: Job[Any] | int | Iterable[Job[Any] | int]
+    after_any: bool
+
+
+def group_limit(value: object) -> int:
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return UNLIMITED
+    try:
+        return fields.whole(1)(value)
+    except ValueError:
+        raise ValueError(f'expected a whole number from 1 up, or "unlimited", not {value!r:.60}') from None
+
+
+def job_id(value: object) -> int:
+    return fields.whole(1, MAX_ID)(getattr(value, "id", value))
+
+
+def _backoff(value: object) -> Backoff:
+    return value if isinstance(value, Backoff) else Backoff(**fields.table(value, _BACKOFF_FIELDS))
+
+
+_SHARED_FIELDS: dict[str, fields.Field] = {
+    "queue": fields.trimmed,
+    "priority": fields.whole(-(2**31) + 1),
+    "delay": parse_duration,
+    "max_attempts": fields.whole(1),
+    "backoff": _backoff,
+    "max_crashes": fields.whole(1),
+    "timeout": fields.optional(fields.period),
+    "ttl": fields.optional(fields.period),
+    "group": fields.optional(fields.name),
+    "group_limit": group_limit,
+    "unique": fields.optional(fields.name),
+    "unique_while": fields.choice("unfinished", "waiting", "kept"),
+    "debounce": fields.optional(fields.period),
+    "rate_key": fields.optional(fields.name),
+}
+TASK_FIELDS = _SHARED_FIELDS | {"rate": fields.optional(parse_rate), "requires": fields.several(fields.trimmed)}
+JOB_FIELDS = _SHARED_FIELDS | {
+    "run_at": fields.optional(fields.moment),
+    "after": fields.several(job_id),
+    "after_any": fields.flag,
+}
+TEMPLATED = ("group", "unique", "rate_key")
+
+
+class Meta(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What travels with one job: the run options given to `.using()`, and headers such as trace context."""
+
+    max_attempts: int | msgspec.UnsetType = msgspec.UNSET
+    backoff: Backoff | msgspec.UnsetType = msgspec.UNSET
+    max_crashes: int | msgspec.UnsetType = msgspec.UNSET
+    timeout: float | msgspec.UnsetType | None = msgspec.UNSET
+    headers: dict[str, str] = {}
+
+    @staticmethod
+    def read(stored: str | None) -> Meta:
+        return msgspec.json.decode(stored or "{}", type=Meta)
+
+    def over(self, deployed: Options) -> Options:
+        """The options that govern this job's runs."""
+        return deployed.updated(
+            {key: value for key in RUN_OPTIONS if (value := getattr(self, key)) is not msgspec.UNSET}
+        )
+
+
+RUN_OPTIONS = ("max_attempts", "backoff", "max_crashes", "timeout")

@@ -1,0 +1,39 @@
+"""Where jobs are kept: the Storage protocol, and the choice of an implementation by location."""
+
+import re
+from collections.abc import Callable
+
+from ..errors import ConfigError
+from .protocol import KEEPER, Listener, Settings, Storage
+
+__all__ = ["KEEPER", "Listener", "Settings", "Storage", "open_storage"]
+
+
+def url_scheme(location: str) -> str | None:
+    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
+    return match[1].lower() if match else None
+
+
+def open_storage(location: str, settings: Settings | None = None) -> Storage:
+    """The storage at a path, ":memory:", or a URL whose scheme has a `walq.storage` entry point."""
+    settings = settings or Settings()
+    scheme = url_scheme(location)
+    if scheme is None:
+        from .sqlite import open_sqlite
+
+        return open_sqlite(location, settings)
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="walq.storage", name=scheme):
+        factory: Callable[[str, Settings], Storage] = entry.load()
+        return factory(location, settings)
+    raise ConfigError(
+        f"no storage is installed for {scheme}:// URLs; give the path of a SQLite file or a postgresql:// URL"
+    )
+
+
+def storage_behind(connection: object, settings: Settings) -> Storage:
+    """The storage in the database that a caller's connection is open on."""
+    from .sqlite import locate
+
+    return open_storage(locate(connection), settings)

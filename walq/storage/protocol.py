@@ -1,0 +1,186 @@
+"""The Storage protocol: whole operations, each atomic, with no policy in them.
+
+`walq.testing.StorageConformance` checks an implementation. Every method may raise StorageError, is safe to
+call from any thread, and works in a forked child. Unless it says otherwise, a write is durable on return.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from .records import (
+    Count,
+    Exchange,
+    GroupRecord,
+    Held,
+    Inserted,
+    JobRecord,
+    NewJob,
+    Outcome,
+    Report,
+    Request,
+    ScheduleRecord,
+    Selection,
+    State,
+    Tally,
+    WorkerInfo,
+    WorkerRecord,
+)
+
+Clock = Callable[[], float]
+
+KEEPER = ""
+"""The name of the keepers' bell, which no queue can have."""
+
+
+class Settings(Struct, frozen=True):
+    """How to open a storage. Without a `clock`, time is the database's own."""
+
+    durability: str = "full"
+    initialization: tuple[str, ...] = ()
+    clock: Clock | None = None
+    create: bool = True
+
+
+class Listener(Protocol):
+    """Tells a process that there may be work. Rings may be lost or spurious."""
+
+    def fileno(self) -> int:
+        """A descriptor that is readable after a ring."""
+
+    def clear(self) -> bool:
+        """Forget the rings so far, and say whether there were any."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Storage(Protocol):
+    location: str
+    """Where the queue is, for messages: never with a password."""
+    remote: bool
+    """Whether one host can be cut off while others carry on."""
+
+    def now(self) -> float: ...
+
+    def connect(self) -> None:
+        """Open and migrate now, which otherwise happens at first use."""
+
+    def close(self) -> None: ...
+
+    def on(self, connection: Any) -> "Storage":
+        """This storage, working inside the caller's own connection and never committing it."""
+
+    def backup(self, path: str) -> None: ...
+
+    # Producers and operators
+
+    def insert(self, jobs: Sequence[NewJob]) -> Inserted:
+        """Store all of the jobs or none. Raises InvalidOption for an unknown parent."""
+
+    def get(self, ids: Sequence[int]) -> list[JobRecord]:
+        """Those of the jobs that exist, by rising id."""
+
+    def find(self, selection: Selection, after: int | None, limit: int, newest_first: bool = False) -> list[int]:
+        """The next ids after `after`. There may be fewer than `limit`; none means the end."""
+
+    def retry(self, ids: Sequence[int]) -> int:
+        """Start failed, expired and cancelled jobs afresh, except those whose unique key another holds."""
+
+    def cancel(self, ids: Sequence[int]) -> int:
+        """Cancel jobs that have not completed, with their dependents. Running jobs are only marked."""
+
+    def reschedule(self, ids: Sequence[int], due: float) -> int:
+        """Move the due time of waiting jobs."""
+
+    def delete(self, ids: Sequence[int], states: Sequence[State]) -> int:
+        """Delete those of the jobs that are in `states`, and cancel the jobs that wait for them."""
+
+    def set_paused(self, kind: str, name: str, paused: bool) -> None:
+        """`kind` is "queue" or "task"."""
+
+    def paused(self) -> list[tuple[str, str]]: ...
+
+    def set_group_limit(self, queue: str, group: str, limit: int | None) -> None: ...
+
+    def counts(self) -> list[Count]: ...
+
+    def groups(self, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
+        """Groups with running or pending jobs, the running ones first."""
+
+    def causes(self, limit: int) -> list[tuple[str, str, int]]:
+        """Failed jobs counted by task and latest cause, the commonest first."""
+
+    def tallies(self, since: float, step: int) -> list[Tally]:
+        """Ended runs, summed over periods of `step` seconds. Deleting jobs never lowers them."""
+
+    # Workers
+
+    def register(self, worker: WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
+        """Begin a lease, and publish task definitions unless a later boot has."""
+
+    def update_worker(self, worker: WorkerInfo) -> None:
+        """Change what is known of a registered worker."""
+
+    def catalog(self) -> dict[str, str]: ...
+
+    def exchange(self, worker: int, report: Report, request: Request | None, patience: float) -> Exchange:
+        """Record outcomes whose tokens are good, then claim. A claim renews the lease. Durable after `sync`."""
+
+    def sync(self) -> None: ...
+
+    def set_progress(self, job: int, token: int, progress: str) -> None:
+        """Best effort: waits little and need not be durable."""
+
+    def transaction(self, job: int, token: int) -> AbstractContextManager[Any]:
+        """A driver connection whose commit also decides that the job completes, whatever is reported later.
+
+        Raises LeaseLost, having rolled back, if the token is stale.
+        """
+
+    def ring(self, queue: str) -> None:
+        """Wake one idle worker of the queue."""
+
+    def listen(self, queues: Sequence[str]) -> Listener:
+        """Hear the rings for these queues; none means all but KEEPER."""
+
+    # Keepers
+
+    def changed(self) -> bool:
+        """Whether anyone else may have written since the last call. Cheap, and never a write."""
+
+    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None: ...
+
+    def workers(self) -> list[WorkerRecord]: ...
+
+    def held(self, worker: int) -> list[Held]: ...
+
+    def cancelling(self) -> list[tuple[int, int]]:
+        """The id and token of each running job that is marked as cancelled."""
+
+    def evict(self, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> dict[int, State] | None:
+        """End a lease: record the outcomes and hand back all else that the worker holds.
+
+        Does nothing and returns None if `beat` is given and is no longer the worker's.
+        """
+
+    def advance(self) -> float | None:
+        """Make some due jobs pending and expire some past their ttl. Returns when there is more to do."""
+
+    def prune(self, state: State, age: float | None, count: int | None) -> bool:
+        """Delete a few jobs beyond the age, or the count per queue. Returns whether there may be more."""
+
+    def compact(self) -> None:
+        """Drop or merge bookkeeping that has grown old."""
+
+    def schedules(self) -> list[ScheduleRecord]: ...
+
+    def save_schedule(self, schedule: ScheduleRecord, boot: float) -> None:
+        """Add or change a schedule unless a later boot has. An unchanged rule keeps its next time."""
+
+    def delete_schedule(self, name: str) -> bool: ...
+
+    def fire(self, seen: ScheduleRecord, next_at: float, jobs: Sequence[NewJob], skipped: int) -> Inserted | None:
+        """Insert the jobs and advance the schedule together, or return None if it is no longer as seen."""

@@ -1,0 +1,309 @@
+"""The values that cross the Storage boundary. Times are seconds since the epoch; JSON is text."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+
+from ..units import Rate
+
+
+class State(StrEnum):
+    SCHEDULED = "scheduled"
+    BLOCKED = "blocked"
+    PENDING = "pending"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+WAITING = (State.SCHEDULED, State.BLOCKED, State.PENDING)
+FINISHED = (State.COMPLETED, State.FAILED, State.CANCELLED, State.EXPIRED)
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    """Where and when a job runs. Many new jobs may share one."""
+
+    task: str
+    queue: str = "default"
+    priority: int = 0
+    delay: float = 0.0
+    run_at: float | None = None
+    ttl: float | None = None
+    group_limit: int = 1
+    unique_while: str = "unfinished"
+    debounce: bool = False
+    after: tuple[int, ...] = ()
+    after_any: bool = False
+
+    def due(self, now: float) -> float:
+        return now + self.delay if self.run_at is None else self.run_at
+
+
+class NewJob(Struct, frozen=True, omit_defaults=True, gc=False):
+    placement: Placement
+    args: str = "{}"
+    meta: str | None = None
+    group: str = ""
+    rate_key: str = ""
+    unique: str | None = None
+
+
+class Failure(Struct, frozen=True):
+    """Why one run of a job went wrong. `kind` is "error", "timeout" or "crash"."""
+
+    at: float
+    attempt: int
+    kind: str
+    cause: str
+    traceback: str = ""
+
+
+class JobRecord(Struct, frozen=True):
+    """A stored job. `attempts` counts those that have ended."""
+
+    id: int
+    state: State
+    queue: str
+    task: str
+    group: str
+    rate_key: str
+    priority: int
+    enqueued_at: float
+    due: float
+    args: str
+    meta: str | None = None
+    unique: str | None = None
+    ttl: float | None = None
+    scheduled_for: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    attempts: int = 0
+    crashes: int = 0
+    suspect: bool = False
+    open_parents: int = 0
+    worker: int | None = None
+    progress: str | None = None
+    result: str | None = None
+    errors: Sequence[Failure] = ()
+
+
+class Inserted(Struct, frozen=True):
+    """`ids` match the new jobs in order. `records` has, by position, each job that is not simply as given."""
+
+    at: float
+    ids: Sequence[int]
+    records: Mapping[int, JobRecord] = {}
+    duplicates: frozenset[int] = frozenset()
+
+
+class Selection(Struct, frozen=True):
+    """Which jobs to list. Empty parts match everything. `cause` is the whole cause of the latest error."""
+
+    states: tuple[State, ...] = ()
+    queue: str | None = None
+    task: str | None = None
+    group: str | None = None
+    parents_of: int | None = None
+    cause: str | None = None
+
+
+class Batch(Struct, frozen=True):
+    """Run up to `size` jobs in one call, once there are that many or the first has waited `wait` seconds."""
+
+    size: int
+    wait: float
+
+
+class Request(Struct):
+    """What a worker can take.
+
+    `costs` names the tasks it can run now, each with the seconds a job should take. It gets `width` jobs if
+    there are that many, since it can start those at once, and more while they fit `budget`, up to `limit`.
+    """
+
+    token: int
+    costs: Mapping[str, float]
+    limit: int = 1
+    width: int = 1
+    budget: float = 0.0
+    queues: Sequence[str] = ()
+    """The queues to serve; none means all."""
+    strict: bool = False
+    """Empty each queue before the next. Otherwise they take turns, starting after `last_queue`."""
+    last_queue: str = ""
+    idle_peers: int = 0
+    """Workers to leave a fair share for."""
+    rates: Mapping[str, tuple[Rate, str]] = {}
+    """By task: its rate, and the key of the jobs that carry none."""
+    start_within: float = 0.0
+    """A rate-limited job starts this soon after the claim, or not at all."""
+    batches: Mapping[str, Batch] = {}
+    suspects: str = "take"
+    """At a suspect: "take" it alone, "stop" before it, or "skip" it."""
+
+
+class Claimed(Struct, gc=False):
+    queue: str
+    task: str
+    id: int
+    args: str
+    priority: int
+    due: float
+    attempts: int
+    suspect: int
+    scheduled_for: float | None
+    ttl: float | None
+    meta: str | None
+    size: int | None
+    group: str = ""
+    rate_key: str = ""
+
+
+class Streak(Struct, gc=False):
+    """Jobs of one claim and task that completed, starting and finishing within a millisecond of each other."""
+
+    token: int
+    queue: str
+    task: str
+    started: float
+    finished: float
+    ids: list[int]
+    results: dict[int, str]
+    ran: float = 0.0
+    waited: float = 0.0
+
+
+class Outcome(Struct, frozen=True):
+    """Any end of a claim. With `started` None the job never ran, and goes back as it was."""
+
+    id: int
+    token: int
+    state: State
+    started: float | None = None
+    finished: float | None = None
+    due: float | None = None
+    result: str | None = None
+    failure: Failure | None = None
+    attempted: bool = False
+    crashed: bool = False
+    suspect: bool | None = None
+    """Whether the job must next run alone; None leaves it as it is."""
+
+
+class Report(Struct):
+    """What a worker has to record. `abandoned` are tokens of claims that may have committed unseen."""
+
+    streaks: list[Streak] = []
+    outcomes: list[Outcome] = []
+    abandoned: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.streaks or self.outcomes or self.abandoned)
+
+
+class Exchange(Struct):
+    at: float
+    settled: dict[int, State] = {}
+    """The state reached by each of the report's `outcomes` whose token was good."""
+    jobs: list[Claimed] = []
+    retry_at: float | None = None
+    """When a rate or a batch's wait will let more jobs go."""
+    suspect_next: bool = False
+    evicted: bool = False
+    """The worker's lease has expired, so it was given nothing."""
+
+
+class Held(Struct, frozen=True):
+    """A job that a worker holds."""
+
+    id: int
+    token: int
+    queue: str
+    task: str
+    attempts: int
+    crashes: int
+    suspect: bool
+    cancelled: bool
+    started_at: float
+    meta: str | None
+
+
+class WorkerInfo(Struct, frozen=True):
+    """`machine` is the same for processes that can see each other's ids. No `queues` means all."""
+
+    id: int
+    lease: float
+    host: str = ""
+    machine: str = ""
+    pid: int = 0
+    supervisor_pid: int = 0
+    pool: str = "default"
+    concurrency: int = 1
+    started_at: float = 0.0
+    queues: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
+    schedules: tuple[str, ...] = ()
+    unmet: tuple[str, ...] = ()
+    """Conditions that are false on this worker."""
+    retiring: bool = False
+
+
+class WorkerRecord(Struct, frozen=True):
+    """`beat` rises with every sign of life."""
+
+    info: WorkerInfo
+    beat: int
+    seen_at: float
+    keeper_pid: int
+
+
+class ScheduleRecord(Struct, frozen=True):
+    """`rule` and `job` are JSON that storage does not read. A declared schedule comes from code or TOML."""
+
+    name: str
+    rule: str
+    job: str
+    next_at: float
+    declared: bool = False
+    last_at: float | None = None
+    last_job: int | None = None
+    skipped: int = 0
+
+
+class Count(Struct, frozen=True):
+    """The jobs of one queue in one state. For pending jobs, `oldest` is the earliest due time next in line."""
+
+    queue: str
+    state: State
+    jobs: int
+    oldest: float | None = None
+
+
+class GroupRecord(Struct, frozen=True):
+    queue: str
+    name: str
+    limit: int
+    running: int
+    pending: int
+
+
+class Tally(Struct, frozen=True):
+    """Runs that ended one way in the period starting `at`, taking at most `DURATIONS[bucket]` seconds each.
+
+    `outcome` is a finished state, "retried", "snoozed", "crashed", or "worker_lost" for a worker's death.
+    """
+
+    at: int
+    queue: str
+    task: str
+    outcome: str
+    bucket: int
+    runs: int
+    ran: float
+    waited: float
+
+
+DURATIONS = (0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0, 1800.0, float("inf"))

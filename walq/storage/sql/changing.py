@@ -1,0 +1,152 @@
+"""What operators and housekeeping do to jobs that no worker holds."""
+
+from collections.abc import Sequence
+
+from ..protocol import KEEPER
+from ..records import WAITING, State
+from . import lanes
+from .database import Session
+from .reading import in_state, queues_with
+from .tallies import Tallies
+from .transitions import end_waiting, now_waiting, tell_dependents, waiting_state
+
+STEP = 1000
+"""The most jobs that housekeeping touches in one transaction."""
+
+_DEAD = (State.FAILED, State.EXPIRED)
+_WHEN = "coalesce(finished_at, due)"
+_EXPIRING = "walq_jobs INDEXED BY walq_expiring WHERE ttl IS NOT NULL AND state = 'pending'"
+_UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS c
+    WHERE e.parent = j.id AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))"""
+
+
+def _lock(session: Session, ids: Sequence[int], states: Sequence[State], condition: str = "1 = 1") -> list[int]:
+    rows = session.rows(
+        f"""SELECT id FROM walq_jobs AS j NOT INDEXED WHERE id IN :ids AND state IN :states AND {condition}
+        ORDER BY id FOR UPDATE""",
+        ids=ids,
+        states=[state.value for state in states],
+    )
+    return [job_id for (job_id,) in rows]
+
+
+def retry(session: Session, ids: Sequence[int], now: float) -> int:
+    chosen = _lock(session, ids, (*_DEAD, State.CANCELLED))
+    keyed = session.rows(
+        "SELECT id FROM walq_jobs WHERE id IN :ids AND unique_while = 'unfinished' ORDER BY id", ids=chosen
+    )
+    session.many(
+        """UPDATE walq_jobs AS j SET unique_held = 1 WHERE id = ? AND NOT EXISTS (SELECT 1 FROM walq_jobs AS twin
+            WHERE twin.unique_held = 1 AND twin.task = j.task AND twin.unique_key = j.unique_key)""",
+        keyed,
+    )
+    session.run(
+        """UPDATE walq_jobs AS j SET open_parents =
+            (SELECT count(*) FROM walq_edges AS e WHERE e.child = j.id AND e.open = 1)
+        WHERE id IN :ids AND open_parents > 0""",
+        ids=chosen,
+    )
+    revived = session.rows(
+        """UPDATE walq_jobs SET state = CASE WHEN open_parents > 0 THEN 'blocked' ELSE 'pending' END,
+            scheduled_for = coalesce(scheduled_for, due), due = :now, started_at = NULL, finished_at = NULL,
+            attempts = 0, crashes = 0, suspect = 0, progress = NULL
+        WHERE id IN :ids AND (unique_held = 1 OR coalesce(unique_while, '') <> 'unfinished')
+        RETURNING id, state, queue""",
+        ids=chosen,
+        now=now,
+    )
+    now_waiting(session, revived)
+    return len(revived)
+
+
+def cancel(session: Session, ids: Sequence[int], now: float) -> int:
+    chosen = _lock(session, ids, (*WAITING, *_DEAD, State.RUNNING))
+    running = session.run(
+        "UPDATE walq_jobs SET cancel = 1 WHERE id IN :ids AND token IS NOT NULL AND committed = 0", ids=chosen
+    )
+    if running:
+        session.rings.add(KEEPER)
+    if idle := _lock(session, chosen, (*WAITING, *_DEAD)):
+        end_waiting(session, idle, State.CANCELLED, now)
+    return running + len(idle)
+
+
+def reschedule(session: Session, ids: Sequence[int], due: float, now: float) -> int:
+    chosen = _lock(session, ids, WAITING)
+    moved = session.rows(
+        f"""UPDATE walq_jobs SET state = CASE WHEN state = 'blocked' THEN state ELSE {waiting_state(":due")} END,
+            due = :due WHERE id IN :ids RETURNING id, state, queue""",
+        ids=chosen,
+        due=due,
+        now=now,
+    )
+    now_waiting(session, moved)
+    lanes.refresh(session, lanes.of_jobs(session, chosen))
+    return len(moved)
+
+
+def delete(session: Session, ids: Sequence[int], states: Sequence[State], now: float, pruning: bool = False) -> int:
+    chosen = _lock(session, ids, [state for state in states if state != State.RUNNING])
+    if pruning:
+        chosen = _lock(session, chosen, states, _UNNEEDED)
+    if not chosen:
+        return 0
+    tallies = Tallies(now)
+    tell_dependents(session, chosen, now, tallies, deleting=True)
+    tallies.write(session)
+    left = [] if pruning else lanes.of_jobs(session, chosen)
+    session.retire_ids()
+    for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "parent"), ("edges", "child")]:
+        within = f"SELECT 1 FROM walq_{table} WHERE {column} BETWEEN :low AND :high LIMIT 1"
+        if session.rows(within, low=chosen[0], high=chosen[-1]):
+            session.run(f"DELETE FROM walq_{table} WHERE {column} IN :ids", ids=chosen)
+    session.run("DELETE FROM walq_jobs WHERE id IN :ids", ids=chosen)
+    lanes.refresh(session, left)
+    return len(chosen)
+
+
+def next_change(session: Session) -> float | None:
+    """The earliest time at which a job falls due or expires."""
+    times = [
+        session.rows(f"SELECT min({_WHEN}) FROM {in_state(State.SCHEDULED)} AND queue = :queue", queue=queue)[0][0]
+        for queue in queues_with(session, State.SCHEDULED)
+    ]
+    times.append(session.rows(f"SELECT min(due + ttl) FROM {_EXPIRING}")[0][0])
+    return min((time for time in times if time is not None), default=None)
+
+
+def advance(session: Session, now: float) -> None:
+    for queue in queues_with(session, State.SCHEDULED):
+        due = session.rows(
+            f"""UPDATE walq_jobs SET state = 'pending' WHERE id IN EACH{{
+                SELECT id FROM {in_state(State.SCHEDULED)} AND queue = :queue AND {_WHEN} <= :now
+                ORDER BY {_WHEN} LIMIT {STEP} FOR UPDATE SKIP LOCKED}} RETURNING id, state, queue""",
+            queue=queue,
+            now=now,
+        )
+        now_waiting(session, due)
+    if late := session.rows(
+        f"SELECT id FROM {_EXPIRING} AND due + ttl <= :now LIMIT {STEP} FOR UPDATE SKIP LOCKED", now=now
+    ):
+        end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
+
+
+def prunable(session: Session, state: State, before: float, keep: int | None) -> list[int]:
+    """Some jobs that finished before a time or are not among their queue's latest, and that none depends on."""
+    found: list[int] = []
+    for queue in queues_with(session, state):
+        own = f"{in_state(state)} AND queue = :queue"
+        last = (before, 0)
+        if keep is not None:
+            newest = f"SELECT {_WHEN}, id FROM {own} ORDER BY {_WHEN} DESC, id DESC LIMIT 1 OFFSET :keep"
+            last = max([last, *session.rows(newest, queue=queue, keep=keep)])
+        rows = session.rows(
+            f"""SELECT id FROM {own} AND {_WHEN} <= :time AND ({_WHEN} < :time OR id <= :id) AND {_UNNEEDED}
+            ORDER BY {_WHEN} LIMIT :limit""",
+            queue=queue,
+            time=last[0],
+            id=last[1],
+            limit=10 * STEP - len(found),
+        )
+        found += [job_id for (job_id,) in rows]
+    return found

@@ -1,0 +1,108 @@
+"""What a SQL backend supplies: connections, transactions, and the few statements that differ by dialect.
+
+Shared SQL names its parameters (`:name`), or in `many` counts them (`?`). Each dialect rewrites the parts
+that it does not speak:
+
+    x IN :list              membership of a list parameter
+    x IN EACH{ SELECT … }   membership of a correlated subquery, which must run once for each outer row
+    INDEXED BY i            SQLite's plan hints, also NOT INDEXED
+    FOR UPDATE              row locks, also FOR SHARE and SKIP LOCKED; nothing where one writer holds all
+    greatest(a, b)          the larger value
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib.resources import files
+from typing import Any, Protocol
+
+from ...errors import StorageError
+from ..protocol import Listener
+
+PATIENCE = 5.0
+"""How long a producer or an operator waits for a busy database."""
+
+CLOCK_STEP = 600.0
+"""A stored time this far in the future was written before the clock was set back."""
+
+Row = tuple[Any, ...]
+
+
+class Session(Protocol):
+    """One connection, borrowed for a read or a transaction. Driver errors come out as StorageError."""
+
+    connection: Any
+    rings: set[str]
+    """Bells to ring once the transaction has committed."""
+    shard: int
+    """Differs between concurrent writers, so that they add to different tally rows."""
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[Row]: ...
+
+    def run(self, sql: str, /, **parameters: Any) -> int:
+        """Returns the number of rows changed."""
+
+    def many(self, sql: str, rows: Sequence[Row], /) -> int: ...
+
+    def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
+        """Insert jobs, given by column, under rising ids. One whose unique key is held is left out."""
+
+    def retire_ids(self) -> None:
+        """Jobs are about to be deleted: make sure that their ids are never given again."""
+
+    def lock_lanes(self) -> None:
+        """Become the only one to change lanes and rates until the commit, and bring arrivals into lanes.
+
+        Callers wait for no job's row lock after this.
+        """
+
+
+class Database(Protocol):
+    location: str
+    remote: bool
+
+    def now(self) -> float: ...
+
+    def connect(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def on(self, connection: Any) -> "Database": ...
+
+    def read(self) -> AbstractContextManager[Session]:
+        """Statements that see one snapshot."""
+
+    def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]:
+        """A transaction. One that is not `durable` becomes so at the next `sync`."""
+
+    def lend(self) -> AbstractContextManager[Session]:
+        """A durable transaction whose connection a handler will use, and cannot commit by itself."""
+
+    def insert_job(self, row: Mapping[str, Any]) -> int:
+        """Insert one job that needs no other statement, durably, and ring its queue."""
+
+    def sync(self) -> None: ...
+
+    def ring(self, queue: str) -> None: ...
+
+    def listen(self, queues: Sequence[str]) -> Listener: ...
+
+    def changed(self) -> bool: ...
+
+    def backup(self, path: str) -> None: ...
+
+
+def migrations(package: str) -> list[str]:
+    """The SQL of a backend's numbered migrations. Applying the first n gives schema version n."""
+    scripts = [entry for entry in (files(package) / "migrations").iterdir() if entry.name.endswith(".sql")]
+    return [script.read_text("utf-8") for script in sorted(scripts, key=lambda entry: entry.name)]
+
+
+VERSION = 1
+
+
+def refuse_newer(version: int, location: str) -> None:
+    if version > VERSION:
+        raise StorageError(
+            f"{location} has schema version {version}, from a newer walq; this one knows up to {VERSION}. "
+            "Upgrade walq here"
+        )

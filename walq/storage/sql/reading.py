@@ -1,0 +1,140 @@
+"""Queries that change nothing."""
+
+from collections.abc import Sequence
+from itertools import starmap
+
+from ..records import Count, Failure, GroupRecord, JobRecord, Selection, State
+from . import lanes
+from .database import Session
+
+_FEW = 20_000
+_LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
+_LATEST_CAUSE = "(SELECT e.cause FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1)"
+
+
+def in_state(state: State) -> str:
+    """The FROM and WHERE that reach the jobs of one state, as `j`, through an index."""
+    if state == State.PENDING:
+        return "walq_jobs AS j INDEXED BY walq_pending WHERE state = 'pending'"
+    return f"walq_jobs AS j INDEXED BY walq_others WHERE state <> 'pending' AND state = '{state}'"
+
+
+def queues_with(session: Session, state: State) -> list[str]:
+    rows = session.rows(
+        f"""WITH RECURSIVE q (name) AS (
+            SELECT min(queue) FROM {in_state(state)}
+            UNION ALL SELECT (SELECT min(queue) FROM {in_state(state)} AND queue > q.name)
+            FROM q WHERE q.name IS NOT NULL
+        ) SELECT name FROM q WHERE name IS NOT NULL"""
+    )
+    return [queue for (queue,) in rows]
+
+
+def get(session: Session, ids: Sequence[int]) -> list[JobRecord]:
+    rows = session.rows(
+        """SELECT id, state, queue, task, group_name, rate_key, priority, enqueued_at, due,
+            CASE WHEN args = '' THEN (SELECT p.args FROM walq_payloads AS p WHERE p.job = j.id) ELSE args END,
+            meta, unique_key, ttl, scheduled_for, started_at, finished_at, attempts, crashes, suspect = 1,
+            open_parents, worker, progress, result, EXISTS (SELECT 1 FROM walq_errors AS e WHERE e.job = j.id)
+        FROM walq_jobs AS j WHERE id IN :ids ORDER BY id""",
+        ids=ids,
+    )
+    errors: dict[int, list[Failure]] = {row[0]: [] for row in rows if row[-1]}
+    if errors:
+        for job_id, *failure in session.rows(
+            "SELECT job, at, attempt, kind, cause, traceback FROM walq_errors WHERE job IN :ids ORDER BY id",
+            ids=list(errors),
+        ):
+            errors[job_id].append(Failure(*failure))
+    return [JobRecord(row[0], State(row[1]), *row[2:-1], errors=errors.get(row[0], ())) for row in rows]  # type: ignore[misc]
+
+
+def _is_few(session: Session, state: State) -> bool:
+    return not session.rows(f"SELECT 1 FROM {in_state(state)} LIMIT 1 OFFSET {_FEW}")
+
+
+def find(session: Session, selection: Selection, after: int | None, limit: int, newest_first: bool) -> list[int]:
+    key = "j.id" if selection.parents_of is None else "d.parent"
+    tests = {
+        f"{key} {'<' if newest_first else '>'} :after": after,
+        "j.queue = :queue": selection.queue,
+        "j.task = :task": selection.task,
+        "j.group_name = :group": selection.group,
+        f"{_LATEST_CAUSE} = :cause": selection.cause,
+    }
+    conditions = "".join(f" AND {test}" for test, value in tests.items() if value is not None)
+    states = "j.state IN ({})".format(", ".join(f"'{State(state)}'" for state in selection.states or State))
+    if selection.parents_of is not None:
+        sources = [f"walq_edges AS d CROSS JOIN walq_jobs AS j WHERE d.child = :child AND j.id = {key} AND {states}"]
+    elif selection.states and all(_is_few(session, state) for state in selection.states):
+        # Sorting a few jobs beats walking the whole table in id order to find them.
+        sources = [in_state(state) for state in set(selection.states)]
+    else:
+        sources = [f"walq_jobs AS j NOT INDEXED WHERE {states}"]
+    found = [
+        job_id
+        for source in sources
+        for (job_id,) in session.rows(
+            f"SELECT j.id FROM {source}{conditions} ORDER BY {key} {'DESC' if newest_first else ''} LIMIT :limit",
+            after=after,
+            queue=selection.queue,
+            task=selection.task,
+            group=selection.group,
+            cause=selection.cause,
+            child=selection.parents_of,
+            limit=limit,
+        )
+    ]
+    return _within_bytes(session, sorted(found, reverse=newest_first)[:limit])
+
+
+def _within_bytes(session: Session, ids: list[int]) -> list[int]:
+    sizes: dict[int, int] = dict(
+        session.rows("SELECT id, size FROM walq_jobs WHERE id IN :ids AND size IS NOT NULL", ids=ids)
+    )
+    total = 0
+    for count, job_id in enumerate(ids if sizes else (), 1):
+        total += sizes.get(job_id, 0)
+        if total > _LARGE_BYTES_PER_PAGE:
+            return ids[:count]
+    return ids
+
+
+def counts(session: Session) -> list[Count]:
+    found = []
+    for state in State:
+        columns = "count(*), min(due)" if state == State.PENDING else "count(*)"
+        for queue in queues_with(session, state):
+            (row,) = session.rows(f"SELECT {columns} FROM {in_state(state)} AND queue = :queue", queue=queue)
+            found.append(Count(queue, state, *row))
+    return found
+
+
+def groups(session: Session, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
+    chosen = ("" if queue is None else " AND queue = :queue") + ("" if name is None else " AND group_name = :name")
+    rows = session.rows(
+        f"""SELECT l.queue, l.group_name, coalesce({lanes.GROUP_LIMIT}, l.given), {lanes.GROUP_RUNNING},
+            (SELECT count(*) FROM walq_lanes AS s CROSS JOIN walq_jobs AS j INDEXED BY walq_pending
+             WHERE s.queue = l.queue AND s.group_name = l.group_name AND j.state = 'pending' AND j.queue = s.queue
+             AND j.task = s.task AND j.group_name = s.group_name AND j.rate_key = s.rate_key)
+        FROM (
+            SELECT queue, group_name, max(given) AS given FROM (
+                SELECT queue, group_name, group_limit AS given FROM walq_jobs INDEXED BY walq_running
+                WHERE group_name <> '' AND state = 'running' {chosen}
+                UNION ALL SELECT * FROM (SELECT DISTINCT queue, group_name, 0 FROM walq_lanes
+                WHERE group_name <> '' {chosen} ORDER BY queue, group_name LIMIT :limit) AS waiting
+            ) AS active GROUP BY queue, group_name ORDER BY max(given) = 0, queue, group_name LIMIT :limit
+        ) AS l ORDER BY 4 DESC, 1, 2""",
+        queue=queue,
+        name=name,
+        limit=limit,
+    )
+    return list(starmap(GroupRecord, rows))
+
+
+def causes(session: Session, limit: int) -> list[tuple[str, str, int]]:
+    return session.rows(
+        f"""SELECT task, coalesce({_LATEST_CAUSE}, ''), count(*) FROM {in_state(State.FAILED)}
+        GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT :limit""",
+        limit=limit,
+    )

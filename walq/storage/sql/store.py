@@ -1,0 +1,300 @@
+"""The Storage protocol over any `Database`: each method opens one transaction and calls the SQL beside it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from ...errors import DatabaseBusy, LeaseLost
+from .. import records as r
+from ..protocol import KEEPER, Listener
+from . import changing, inserting, rates, reading, tallies
+from .claiming import Claim
+from .database import CLOCK_STEP, Database
+from .settling import RUNNING, settle
+
+_SCHEDULE = "name, rule, job, next_at, declared = 1, last_at, last_job, skipped"
+_read_info = msgspec.json.Decoder(r.WorkerInfo).decode
+
+
+class SqlStorage:
+    def __init__(self, database: Database) -> None:
+        self.database = self._db = database
+        self.location, self.remote = database.location, database.remote
+        self._prunable: dict[r.State, list[int]] = {}
+
+    def now(self) -> float:
+        return self._db.now()
+
+    def connect(self) -> None:
+        self._db.connect()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def on(self, connection: Any) -> "SqlStorage":
+        return SqlStorage(self._db.on(connection))
+
+    def backup(self, path: str) -> None:
+        self._db.backup(path)
+
+    def insert(self, jobs: Sequence[r.NewJob]) -> r.Inserted:
+        if len(jobs) == 1 and inserting.is_simple(job := jobs[0]):
+            now = self.now()
+            row = inserting.placed(job.placement, now)
+            row["args"], row["meta"] = job.args, job.meta
+            return r.Inserted(now, [self._db.insert_job(row)])
+        with self._db.write() as session:
+            return inserting.insert(session, jobs, self.now())
+
+    def get(self, ids: Sequence[int]) -> list[r.JobRecord]:
+        with self._db.read() as session:
+            return reading.get(session, ids)
+
+    def find(self, selection: r.Selection, after: int | None, limit: int, newest_first: bool = False) -> list[int]:
+        with self._db.read() as session:
+            return reading.find(session, selection, after, limit, newest_first)
+
+    def retry(self, ids: Sequence[int]) -> int:
+        with self._db.write() as session:
+            return changing.retry(session, ids, self.now())
+
+    def cancel(self, ids: Sequence[int]) -> int:
+        with self._db.write() as session:
+            return changing.cancel(session, ids, self.now())
+
+    def reschedule(self, ids: Sequence[int], due: float) -> int:
+        with self._db.write() as session:
+            return changing.reschedule(session, ids, due, self.now())
+
+    def delete(self, ids: Sequence[int], states: Sequence[r.State]) -> int:
+        with self._db.write() as session:
+            return changing.delete(session, ids, states, self.now())
+
+    def set_paused(self, kind: str, name: str, paused: bool) -> None:
+        with self._db.write() as session:
+            if paused:
+                sql = "INSERT INTO walq_pauses (kind, name) VALUES (:kind, :name) ON CONFLICT DO NOTHING"
+            else:
+                sql = "DELETE FROM walq_pauses WHERE kind = :kind AND name = :name"
+                session.rings.update(reading.queues_with(session, r.State.PENDING))
+            session.run(sql, kind=kind, name=name)
+
+    def paused(self) -> list[tuple[str, str]]:
+        with self._db.read() as session:
+            return session.rows("SELECT kind, name FROM walq_pauses ORDER BY kind, name")
+
+    def set_group_limit(self, queue: str, group: str, limit: int | None) -> None:
+        with self._db.write() as session:
+            if limit is None:
+                sql = "DELETE FROM walq_group_limits WHERE queue = :queue AND group_name = :group"
+            else:
+                sql = """INSERT INTO walq_group_limits (queue, group_name, group_limit)
+                    VALUES (:queue, :group, :limit)
+                    ON CONFLICT (queue, group_name) DO UPDATE SET group_limit = excluded.group_limit"""
+            session.run(sql, queue=queue, group=group, limit=limit)
+            session.rings.add(queue)
+
+    def counts(self) -> list[r.Count]:
+        with self._db.read() as session:
+            return reading.counts(session)
+
+    def groups(self, queue: str | None, name: str | None, limit: int) -> list[r.GroupRecord]:
+        with self._db.read() as session:
+            return reading.groups(session, queue, name, limit)
+
+    def causes(self, limit: int) -> list[tuple[str, str, int]]:
+        with self._db.read() as session:
+            return reading.causes(session, limit)
+
+    def tallies(self, since: float, step: int) -> list[r.Tally]:
+        with self._db.read() as session:
+            return tallies.read(session, since, step)
+
+    def register(self, worker: r.WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
+        with self._db.write(durable=False) as session:
+            session.run(
+                """INSERT INTO walq_workers (id, beat, seen_at, keeper_pid, info) VALUES (:id, 0, :now, 0, :info)
+                ON CONFLICT (id) DO UPDATE SET beat = walq_workers.beat + 1, info = excluded.info""",
+                id=worker.id,
+                now=self.now(),
+                info=msgspec.json.encode(worker).decode(),
+            )
+            if session.many(
+                """INSERT INTO walq_tasks AS t (name, boot, definition) VALUES (?, ?, ?) ON CONFLICT (name)
+                DO UPDATE SET boot = excluded.boot, definition = excluded.definition
+                WHERE t.boot < excluded.boot OR t.boot > ?""",
+                [(name, boot, definition, self.now() + CLOCK_STEP) for name, definition in sorted(tasks.items())],
+            ):
+                # New code may bring a higher rate.
+                session.lock_lanes()
+                session.run("UPDATE walq_lanes SET not_before = 0 WHERE not_before > 0")
+            session.rings.add(KEEPER)
+
+    def update_worker(self, worker: r.WorkerInfo) -> None:
+        with self._db.write(durable=False) as session:
+            info = msgspec.json.encode(worker).decode()
+            session.run("UPDATE walq_workers SET info = :info WHERE id = :id", id=worker.id, info=info)
+
+    def catalog(self) -> dict[str, str]:
+        with self._db.read() as session:
+            return dict(session.rows("SELECT name, definition FROM walq_tasks"))
+
+    def exchange(self, worker: int, report: r.Report, request: r.Request | None, patience: float) -> r.Exchange:
+        with self._db.write(patience, durable=False) as session:
+            result = r.Exchange(self.now())
+            if report:
+                ended = tallies.Tallies(result.at)
+                result.settled = settle(session, report, result.at, ended)
+                ended.write(session)
+            if request:
+                Claim(session, request, result).make(worker)
+            else:
+                # Nobody here will take up the group slots that these outcomes have freed.
+                session.rings.update(reading.queues_with(session, r.State.PENDING))
+            return result
+
+    def sync(self) -> None:
+        self._db.sync()
+
+    def set_progress(self, job: int, token: int, progress: str) -> None:
+        with suppress(DatabaseBusy), self._db.write(0.1, durable=False) as session:
+            sql = "UPDATE walq_jobs SET progress = :progress WHERE id = :id AND token = :token"
+            session.run(sql, id=job, token=token, progress=progress)
+
+    @contextmanager
+    def transaction(self, job: int, token: int) -> Iterator[Any]:
+        with self._db.lend() as session:
+            yield session.connection
+            sql = "UPDATE walq_jobs SET committed = 1 WHERE id = :id AND token = :token"
+            if not session.run(sql, id=job, token=token):
+                raise LeaseLost(f"job {job} now belongs to another worker, so this transaction was rolled back")
+
+    def ring(self, queue: str) -> None:
+        self._db.ring(queue)
+
+    def listen(self, queues: Sequence[str]) -> Listener:
+        return self._db.listen(queues)
+
+    def changed(self) -> bool:
+        return self._db.changed()
+
+    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None:
+        with self._db.write(patience, durable=False) as session:
+            sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper_pid = :pid WHERE id IN :ids"
+            session.run(sql, ids=workers, now=self.now(), pid=keeper_pid)
+
+    def workers(self) -> list[r.WorkerRecord]:
+        with self._db.read() as session:
+            rows = session.rows("SELECT info, beat, seen_at, keeper_pid FROM walq_workers")
+        return [r.WorkerRecord(_read_info(info), *rest) for info, *rest in rows]
+
+    def held(self, worker: int) -> list[r.Held]:
+        with self._db.read() as session:
+            rows = session.rows(
+                f"""SELECT id, token, queue, task, attempts, crashes, suspect = 1, cancel = 1, started_at, meta
+                FROM {RUNNING} AND worker = :worker""",
+                worker=worker,
+            )
+        return list(starmap(r.Held, rows))
+
+    def cancelling(self) -> list[tuple[int, int]]:
+        with self._db.read() as session:
+            return session.rows(f"SELECT id, token FROM {RUNNING} AND cancel = 1")
+
+    def evict(
+        self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
+    ) -> dict[int, r.State] | None:
+        with self._db.write(durable=False) as session:
+            now, unchanged = self.now(), "" if beat is None else "AND beat = :beat"
+            found = session.run(f"DELETE FROM walq_workers WHERE id = :id {unchanged}", id=worker, beat=beat)
+            if beat is not None and not found:
+                return None
+            known = {(outcome.id, outcome.token) for outcome in outcomes}
+            held = session.rows(f"SELECT id, token FROM {RUNNING} AND worker = :worker", worker=worker)
+            rest = [r.Outcome(*claim, state=r.State.PENDING) for claim in held if claim not in known]  # type: ignore[misc]
+            ended = tallies.Tallies(now)
+            settled = settle(session, r.Report(outcomes=[*outcomes, *rest]), now, ended)
+            if lost and found:
+                ended.add("", "", "worker_lost")
+            ended.write(session)
+            session.rings.update(reading.queues_with(session, r.State.PENDING))
+        self.sync()
+        return settled
+
+    def advance(self) -> float | None:
+        with self._db.read() as session:
+            next_time = changing.next_change(session)
+        if next_time is None or next_time > self.now():
+            return next_time
+        with self._db.write(durable=False) as session:
+            changing.advance(session, self.now())
+            return changing.next_change(session)
+
+    def prune(self, state: r.State, age: float | None, count: int | None) -> bool:
+        # Finding costs more than deleting, so one search outside the write lock feeds several steps.
+        if not (found := self._prunable.pop(state, None)):
+            with self._db.read() as session:
+                found = changing.prunable(session, state, -1 if age is None else self.now() - age, count)
+        if not found:
+            return False
+        with self._db.write(durable=False) as session:
+            changing.delete(session, found[: changing.STEP], [state], self.now(), pruning=True)
+        self._prunable[state] = found[changing.STEP :]
+        return True
+
+    def compact(self) -> None:
+        with self._db.write(durable=False) as session:
+            tallies.compact(session, self.now())
+            rates.compact(session, self.now())
+
+    def schedules(self) -> list[r.ScheduleRecord]:
+        with self._db.read() as session:
+            return list(starmap(r.ScheduleRecord, session.rows(f"SELECT {_SCHEDULE} FROM walq_schedules ORDER BY 1")))
+
+    def save_schedule(self, schedule: r.ScheduleRecord, boot: float) -> None:
+        with self._db.write() as session:
+            session.run(
+                """INSERT INTO walq_schedules AS s (name, rule, job, next_at, declared, boot)
+                VALUES (:name, :rule, :job, :next_at, :declared, :boot) ON CONFLICT (name) DO UPDATE
+                SET next_at = CASE WHEN s.rule = excluded.rule THEN s.next_at ELSE excluded.next_at END,
+                    rule = excluded.rule, job = excluded.job, declared = excluded.declared, boot = excluded.boot
+                WHERE s.boot <= excluded.boot OR s.boot > :future OR excluded.declared = 0""",
+                name=schedule.name,
+                rule=schedule.rule,
+                job=schedule.job,
+                next_at=schedule.next_at,
+                declared=int(schedule.declared),
+                boot=boot,
+                future=self.now() + CLOCK_STEP,
+            )
+            session.rings.add(KEEPER)
+
+    def delete_schedule(self, name: str) -> bool:
+        with self._db.write() as session:
+            return bool(session.run("DELETE FROM walq_schedules WHERE name = :name", name=name))
+
+    def fire(self, seen: r.ScheduleRecord, next_at: float, jobs: Sequence[r.NewJob], skipped: int) -> r.Inserted | None:
+        with self._db.write() as session:
+            if not session.run(
+                """UPDATE walq_schedules SET next_at = :next_at, skipped = skipped + :skipped
+                WHERE name = :name AND rule = :rule AND next_at = :seen""",
+                name=seen.name,
+                rule=seen.rule,
+                seen=seen.next_at,
+                next_at=next_at,
+                skipped=skipped,
+            ):
+                return None
+            if not jobs:
+                return r.Inserted(self.now(), [])
+            inserted = inserting.insert(session, jobs, self.now())
+            session.run(
+                "UPDATE walq_schedules SET last_at = :at, last_job = :job WHERE name = :name",
+                name=seen.name,
+                at=jobs[-1].placement.due(inserted.at),
+                job=inserted.ids[-1],
+            )
+            return inserted

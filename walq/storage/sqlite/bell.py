@@ -1,0 +1,108 @@
+"""Pushed wake-up: FIFOs in a folder beside the database, one for each queue that a pool names.
+
+A ring is one byte and a hint. It may be lost, which costs only the wait for the keeper's next look.
+"""
+
+import os
+import stat
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..protocol import KEEPER
+
+_ANY = "any"
+_FLAGS = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
+
+
+def _name(queue: str) -> str:
+    return "keeper" if queue == KEEPER else f"queue-{zlib.crc32(queue.encode()):08x}"
+
+
+class FifoListener:
+    def __init__(self, fifos: Sequence[int]) -> None:
+        import select
+
+        self._fifos = fifos
+        self._epoll = select.epoll()
+        for fifo in fifos:
+            self._epoll.register(fifo, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        return self._fifos[0] if len(self._fifos) == 1 else self._epoll.fileno()
+
+    def clear(self) -> bool:
+        rung = False
+        for fifo in self._fifos:
+            try:
+                os.read(fifo, 1 << 16)
+            except BlockingIOError:
+                continue
+            rung = True
+        return rung
+
+    def close(self) -> None:
+        self._epoll.close()
+        for fifo in self._fifos:
+            os.close(fifo)
+
+
+class Bell:
+    """For a database without a file, `path` is None and the FIFOs are anonymous."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._open: dict[str, int] = {}
+
+    def _fifo(self, name: str, create: bool) -> int | None:
+        if (fifo := self._open.get(name)) is not None:
+            return fifo
+        if self._path is None:
+            if not create:
+                return None
+            ends = os.pipe()
+            fifo = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR | os.O_NONBLOCK)
+            for end in ends:
+                os.close(end)
+        else:
+            if create:
+                self._make(self._path, name)
+            try:
+                fifo = os.open(f"{self._path}-wake/{name}", _FLAGS)
+            except OSError:
+                if create:
+                    raise
+                return None
+        if not stat.S_ISFIFO(os.fstat(fifo).st_mode):
+            os.close(fifo)
+            return None
+        if self._open.setdefault(name, fifo) != fifo:
+            os.close(fifo)
+        return self._open[name]
+
+    @staticmethod
+    def _make(path: str, name: str) -> None:
+        """Whoever may write the database may ring."""
+        mode = os.stat(path).st_mode & 0o666
+        with suppress(FileExistsError):
+            os.mkdir(f"{path}-wake", mode | (mode & 0o444) >> 2)
+        with suppress(FileExistsError):
+            os.mkfifo(f"{path}-wake/{name}", mode)
+
+    def ring(self, queue: str) -> None:
+        for name in (_name(queue),) if queue == KEEPER else (_ANY, _name(queue)):
+            if (fifo := self._fifo(name, create=False)) is not None:
+                try:  # noqa: SIM105
+                    os.write(fifo, b".")
+                except BlockingIOError:
+                    pass
+
+    def listen(self, queues: Sequence[str]) -> FifoListener:
+        fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]
+        return FifoListener([os.dup(fifo) for fifo in fifos if fifo is not None])
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    __del__ = close

@@ -1,0 +1,82 @@
+"""Working on a caller's own connection, which walq never commits, closes or reconfigures."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...errors import InvalidOption
+from ..sql.borrowed import Borrowed
+from ..sql.database import PATIENCE, Database, Session
+from . import schema
+from .session import SqliteSession, translate
+
+
+def locate(connection: object) -> str:
+    """The file that a connection is open on."""
+    if not isinstance(connection, sqlite3.Connection):
+        raise InvalidOption(
+            f"connection: this queue is in SQLite and needs a sqlite3 connection, not {connection!r:.80}"
+        )
+    path = os.fsdecode(SqliteSession(connection, "the connection").rows("PRAGMA database_list")[0][2])
+    if not path:
+        raise InvalidOption("connection: it is open on a private in-memory database, which no worker can reach")
+    return os.path.realpath(path)
+
+
+class BorrowedDatabase(Borrowed):
+    def __init__(self, owner: Database, connection: Any) -> None:
+        super().__init__(owner)
+        if (path := locate(connection)) != owner.location:
+            raise InvalidOption(
+                f"connection: it is open on {path}, but the queue is in {owner.location}; "
+                "a job can only join a transaction in the queue's own database"
+            )
+        self._connection: sqlite3.Connection = connection
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        if not self._connection.in_transaction:
+            self._owner.connect()
+        yield SqliteSession(self._connection, self.location)
+
+    @contextmanager
+    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
+        connection = self._connection
+        with self.read() as session:
+            autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+            if not connection.in_transaction and not autocommit:
+                session.run("BEGIN IMMEDIATE")  # As sqlite3 itself would before a write.
+            session.run("SAVEPOINT walq")
+            try:
+                self._take_lock()
+                yield session
+                session.run("RELEASE walq")
+            except BaseException as cause:
+                self._undo(cause)
+                raise
+        # Before the commit, but a worker that hears it waits for the write lock, and so sees the commit.
+        for queue in session.rings:
+            self.ring(queue)
+
+    def _take_lock(self) -> None:
+        """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use."""
+        try:
+            try:
+                self._connection.execute("UPDATE walq_meta SET value = value WHERE 0")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                    raise
+            if not schema.is_current(self._connection, self.location):
+                schema.migrate(self._connection, self.location)
+        except sqlite3.Error as error:
+            raise translate(error, self.location) from error
+
+    def _undo(self, cause: BaseException) -> None:
+        try:
+            if self._connection.in_transaction:
+                self._connection.execute("ROLLBACK TO walq")
+                self._connection.execute("RELEASE walq")
+        except sqlite3.Error as error:
+            raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None

@@ -1,0 +1,212 @@
+"""Transactions on walq's own connections: waiting for the write lock, syncing, and checkpointing.
+
+Durability: on Linux a commit is made with synchronous=NORMAL and the WAL is synced after the write lock is
+released, before the call returns. That is as durable as FULL and lets processes share one sync.
+
+Checkpoints: SQLite before 3.51.3 can lose commits when a checkpoint starts as another connection resets the
+WAL. So automatic checkpoints are off, and one runs only while another connection holds the write lock.
+"""
+
+import io
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from ...errors import CommitUnknown, DatabaseBusy, StorageError
+from ..protocol import Listener, Settings
+from ..sql.database import PATIENCE, Database, Session
+from ..sql.inserting import bell_for
+from . import schema
+from .bell import Bell
+from .borrowed import BorrowedDatabase
+from .files import Files, patiently
+from .pool import Pool
+from .session import SqliteSession, error_code, insert_one, translate
+
+
+def _refuse_commit(action: int, *_: str | None) -> int:
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK
+
+
+class SqliteDatabase:
+    remote = False
+
+    def __init__(self, location: str, settings: Settings) -> None:
+        self._files = files = Files(location, settings)
+        self.location = files.path
+        self._clock = settings.clock or time.time
+        self._pool = Pool(files.connect, files.release)
+        self._bell = Bell(None if files.memory else files.path)
+        self._version = 0
+        self._last_checkpoint = (0, 0.0)
+
+    def now(self) -> float:
+        return self._clock()
+
+    def connect(self) -> None:
+        self._pool.give_back(self._pool.take())
+
+    def close(self) -> None:
+        self._pool.close()
+        self._files.close()
+        self._bell.close()
+
+    def on(self, connection: Any) -> Database:
+        return BorrowedDatabase(self, connection)
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        connection = self._pool.take()
+        try:
+            self._execute(connection, "BEGIN")
+            self._execute(connection, "PRAGMA schema_version").fetchall()
+            yield SqliteSession(connection, self.location)
+        finally:
+            with suppress(sqlite3.Error):
+                connection.rollback()
+            self._pool.give_back(connection)
+
+    def _execute(self, connection: sqlite3.Connection, sql: str, patience: float = PATIENCE) -> sqlite3.Cursor:
+        try:
+            return patiently(connection, sql, (), patience)
+        except sqlite3.Error as error:
+            raise translate(error, self.location) from error
+
+    @contextmanager
+    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
+        connection = self._pool.take()
+        try:
+            self._execute(connection, "BEGIN IMMEDIATE", patience)
+            session = SqliteSession(connection, self.location)
+            try:
+                yield session
+            except BaseException as error:
+                self._roll_back(connection, error)
+                raise
+            self._commit(connection, "COMMIT", ())
+            self._committed(connection, session.rings, durable)
+        finally:
+            self._pool.give_back(connection)
+
+    @contextmanager
+    def lend(self) -> Iterator[Session]:
+        with self.write() as session:
+            connection = session.connection
+            connection.set_authorizer(_refuse_commit)
+            try:
+                yield session
+            finally:
+                connection.set_authorizer(None)
+                connection.row_factory, connection.text_factory = None, str
+            if not connection.in_transaction:
+                raise StorageError("SQLite rolled the job's transaction back after an error that the handler hid")
+
+    def insert_job(self, row: Mapping[str, Any]) -> int:
+        connection = self._pool.take()
+        try:
+            job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
+            self._committed(connection, (bell_for(row),), True)
+        finally:
+            self._pool.give_back(connection)
+        return job_id or 0
+
+    def _roll_back(self, connection: sqlite3.Connection, cause: BaseException) -> None:
+        try:
+            connection.rollback()
+        except sqlite3.Error as error:
+            raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
+
+    def _commit(self, connection: sqlite3.Connection, sql: str, values: Sequence[Any]) -> sqlite3.Cursor:
+        try:
+            return patiently(connection, sql, values, PATIENCE)
+        except sqlite3.Error as error:
+            if error_code(error) == sqlite3.SQLITE_IOERR and error.sqlite_errorcode != sqlite3.SQLITE_IOERR_WRITE:
+                raise CommitUnknown(f"{self.location}: {error}; the write may or may not be stored") from error
+            raise translate(error, self.location) from error
+
+    def _committed(self, connection: sqlite3.Connection, rings: Sequence[str] | set[str], durable: bool) -> None:
+        for queue in rings:
+            self._bell.ring(queue)
+        if durable:
+            self._sync()
+        files = self._files
+        if files.wal and (size := files.wal.seek(0, os.SEEK_END)) > files.wal_limit:
+            last_size, last_time = self._last_checkpoint
+            # A reader can keep the WAL from being reset. Then try again only after some growth or time.
+            if not last_size <= size < last_size + files.wal_limit / 16 or time.monotonic() > last_time + 1:
+                self._last_checkpoint = (size, time.monotonic())
+                self._checkpoint(connection, files.wal)
+        else:
+            self._last_checkpoint = (0, 0.0)
+
+    def _sync(self) -> None:
+        if self._files.own_sync and (wal := self._files.wal):
+            try:
+                os.fdatasync(wal.fileno())
+            except OSError as error:
+                raise CommitUnknown(f"{self.location}: the sync failed ({error}); a write may be lost") from error
+
+    def sync(self) -> None:
+        connection = self._pool.take()
+        try:
+            self._sync()
+        finally:
+            self._pool.give_back(connection)
+
+    def _checkpoint(self, locker: sqlite3.Connection, wal: io.FileIO) -> None:
+        # The commit has succeeded, so a checkpoint that cannot run is left to the next one.
+        with suppress(sqlite3.Error, StorageError):
+            if (other := self._pool.try_take()) is None:
+                return
+            try:
+                patiently(locker, "BEGIN IMMEDIATE", (), 0.002)
+                for _ in range(3):
+                    if wal.seek(0, os.SEEK_END) <= self._files.wal_limit:
+                        break
+                    ((_, frames, copied),) = other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                    if frames == copied:
+                        break
+                    time.sleep(0.0002)
+            finally:
+                self._pool.give_back(other)
+                locker.rollback()
+
+    def ring(self, queue: str) -> None:
+        self._bell.ring(queue)
+
+    def listen(self, queues: Sequence[str]) -> Listener:
+        self.connect()
+        try:
+            return self._bell.listen(queues)
+        except OSError as error:
+            raise StorageError(f"cannot open {error.filename} ({error.strerror}); check its owner") from error
+
+    def changed(self) -> bool:
+        borrowed = self._pool.take()  # Holds off a fork.
+        try:
+            fresh = self._files.watch is None
+            watch = self._files.watch = self._files.watch or self._files.connect()
+            before, ((self._version,),) = self._version, self._execute(watch, "PRAGMA data_version", 0).fetchall()
+        except DatabaseBusy:
+            return True
+        finally:
+            self._pool.give_back(borrowed)
+        return fresh or before != self._version
+
+    def backup(self, path: str) -> None:
+        if os.path.lexists(path):
+            raise StorageError(f"{path} already exists; a backup never overwrites a file")
+        partial = f"{os.path.abspath(path)}.{os.getpid()}.partial"
+        schema.prepare_file(partial, create=True)
+        try:
+            with self.read() as session, closing(sqlite3.connect(partial)) as copy:
+                session.connection.backup(copy)
+            os.rename(partial, path)
+        except sqlite3.Error as error:
+            raise translate(error, path) from error
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)

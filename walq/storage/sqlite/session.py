@@ -1,0 +1,113 @@
+"""Running the shared SQL on a sqlite3 connection, and turning the driver's errors into walq's."""
+
+import re
+import sqlite3
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from ...errors import DatabaseBusy, DiskFull, StorageError
+from ..sql.database import Row
+
+# A deleted job's id is never given again: `last_id` remembers the highest one at each deletion.
+_LAST_ID = """max(coalesce((SELECT max(id) FROM walq_jobs), 0), (SELECT value FROM walq_meta WHERE name = 'last_id'))"""
+_ROWS_PER_INSERT = (128, 16, 1)
+_encode = msgspec.json.Encoder().encode
+
+
+def error_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def translate(error: sqlite3.Error, location: str) -> StorageError:
+    match error_code(error):
+        case sqlite3.SQLITE_BUSY:
+            return DatabaseBusy(
+                f"{location} stayed locked by another writer. If that is this program's own open transaction, "
+                "enqueue inside it with .using(connection=…), or commit first"
+            )
+        case sqlite3.SQLITE_FULL:
+            return DiskFull(f"the disk that holds {location} is full; free some space")
+        case sqlite3.SQLITE_NOTADB:
+            return StorageError(f"{location} is not a SQLite database; check the path")
+        case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
+            return StorageError(f"cannot write {location} ({error}); this user needs to write it and its folder")
+    return StorageError(f"{location}: {error}")
+
+
+@cache
+def _dialect(sql: str) -> tuple[str, frozenset[str]]:
+    """The statement as SQLite speaks it, and the names of its list parameters."""
+    lists = frozenset(re.findall(r"\bIN :(\w+)", sql))
+    sql = re.sub(r"\bIN (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
+    sql = re.sub(r"\bFOR (UPDATE|SHARE)( SKIP LOCKED)?", "", sql)
+    return sql.replace("EACH{", "(").replace("}", ")").replace("greatest(", "max("), lists
+
+
+@cache
+def insert_one(columns: tuple[str, ...]) -> str:
+    return f"INSERT INTO walq_jobs (id, {', '.join(columns)}) VALUES ({_LAST_ID} + 1{', ?' * len(columns)})"
+
+
+@cache
+def _insert_many(same: tuple[str, ...], each: tuple[str, ...], rows: int) -> str:
+    picked = ["?"] * len(same) + [f"column{n + 1}" for n in range(len(each))]
+    values = ", ".join([f"({', '.join('?' * len(each))})"] * rows)
+    # OR IGNORE, unlike an upsert clause, needs no statement journal. Only a held unique key can conflict.
+    return (
+        f"INSERT OR IGNORE INTO walq_jobs ({', '.join(same + each)}) SELECT {', '.join(picked)} FROM (VALUES {values})"
+    )
+
+
+class SqliteSession:
+    __slots__ = ("_cursor", "_location", "connection", "rings", "shard")
+
+    def __init__(self, connection: sqlite3.Connection, location: str) -> None:
+        self.connection, self._location = connection, location
+        self.rings: set[str] = set()
+        self.shard = 0
+        self._cursor = sqlite3.Cursor(connection)
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
+        sql, lists = _dialect(sql)
+        for name in lists:
+            parameters[name] = _encode(parameters[name]).decode()
+        try:
+            return self._cursor.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise translate(error, self._location) from error
+
+    def run(self, sql: str, /, **parameters: Any) -> int:
+        self.rows(sql, **parameters)
+        return self._cursor.rowcount
+
+    def many(self, sql: str, rows: Sequence[Sequence[Any]], /) -> int:
+        return self._many(_dialect(sql)[0], rows) if rows else 0
+
+    def _many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+        try:
+            return self._cursor.executemany(sql, rows).rowcount
+        except sqlite3.Error as error:
+            raise translate(error, self._location) from error
+
+    def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
+        ((last,),) = self.rows(f"SELECT {_LAST_ID}")
+        ids = range(last + 1, last + 1 + len(each["args"]))
+        columns, shared = ("id", *each), list(same.values())
+        cells = list(chain.from_iterable(zip(ids, *each.values(), strict=True)))
+        done = 0
+        for rows in _ROWS_PER_INSERT:
+            step = rows * len(columns)
+            if starts := range(done, len(cells) - step + 1, step):
+                self._many(_insert_many(tuple(same), columns, rows), [shared + cells[at : at + step] for at in starts])
+                done = starts[-1] + step
+        return ids
+
+    def retire_ids(self) -> None:
+        self.run(f"UPDATE walq_meta SET value = {_LAST_ID} WHERE name = 'last_id'")
+
+    def lock_lanes(self) -> None:
+        """The write lock covers them, and a trigger puts arrivals into lanes at once."""
