@@ -1,0 +1,91 @@
+"""Background jobs for Python on one SQLite file, with no broker."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import events
+from .client import Client
+from .current import CurrentJob, current_job
+from .default import configure, get_client
+from .errors import (
+    ClientClosed,
+    CommitUnknown,
+    ConfigError,
+    Conflict,
+    DatabaseBusy,
+    DiskFull,
+    Fatal,
+    Interrupted,
+    InvalidArguments,
+    InvalidOption,
+    JobFailed,
+    JobNotFound,
+    LeaseLost,
+    Overloaded,
+    Snooze,
+    StorageError,
+    WalqError,
+)
+from .events import off, on
+from .hooks import condition, middleware, on_worker_start, on_worker_stop
+from .job import Job
+from .options import Backoff
+from .schedules import Cron, Every
+from .storage.records import State
+from .tasks import Task, batch_task, enqueue_many, ref, task
+
+if TYPE_CHECKING:
+    from .async_client import AsyncClient
+    from .worker.in_process import Worker
+else:
+
+    def __getattr__(name: str) -> Any:
+        # These two bring in asyncio and structlog, which a program that only enqueues need not load.
+        if module := {"AsyncClient": ".async_client", "Worker": ".worker.in_process"}.get(name):
+            return getattr(import_module(module, __name__), name)
+        raise AttributeError(f"module 'walq' has no attribute {name!r}")
+
+
+__all__ = [
+    "AsyncClient",
+    "Backoff",
+    "Client",
+    "ClientClosed",
+    "CommitUnknown",
+    "ConfigError",
+    "Conflict",
+    "Cron",
+    "CurrentJob",
+    "DatabaseBusy",
+    "DiskFull",
+    "Every",
+    "Fatal",
+    "Interrupted",
+    "InvalidArguments",
+    "InvalidOption",
+    "Job",
+    "JobFailed",
+    "JobNotFound",
+    "LeaseLost",
+    "Overloaded",
+    "Snooze",
+    "State",
+    "StorageError",
+    "Task",
+    "WalqError",
+    "Worker",
+    "batch_task",
+    "condition",
+    "configure",
+    "current_job",
+    "enqueue_many",
+    "events",
+    "get_client",
+    "middleware",
+    "off",
+    "on",
+    "on_worker_start",
+    "on_worker_stop",
+    "ref",
+    "task",
+]

@@ -1,0 +1,50 @@
+"""The default client, which lets job modules hold no connection settings."""
+
+import os
+from _thread import RLock
+
+from .client import Client
+from .current import running
+from .errors import ConfigError
+
+_lock = RLock()
+_client: Client | None = None
+_path: str | None = None
+
+
+def configure(source: Client | str | os.PathLike[str] | None) -> None:
+    """Choose the default client, or the queue.toml to make it from at first use. None forgets the choice."""
+    global _client, _path
+    with _lock:
+        if source is None or isinstance(source, Client):
+            _client, _path = source, None
+        elif isinstance(source, str | os.PathLike):
+            _client, _path = None, os.path.abspath(source)
+        else:
+            raise ConfigError(f"configure: expected a walq.Client or the path of a queue.toml, not {source!r:.80}")
+
+
+def config_path() -> str:
+    """The queue.toml to use where none is named."""
+    if path := _path or os.environ.get("WALQ_CONFIG"):
+        return path
+    if not os.path.exists("queue.toml"):
+        raise ConfigError(
+            f"walq does not know which queue to use: there is no queue.toml in {os.getcwd()}. "
+            "Run `walq init`, set WALQ_CONFIG, or call walq.configure()"
+        )
+    return "queue.toml"
+
+
+def get_client() -> Client:
+    """In a handler, its worker's client. Elsewhere, the default client."""
+    global _client
+    if (job := running.get()) is not None:
+        return job._host.client
+    if (client := _client) is None:
+        with _lock:
+            client = _client = _client or Client.from_config(config_path())
+    return client
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]

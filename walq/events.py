@@ -1,0 +1,104 @@
+"""Typed events, delivered to listeners in the process where they happen."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from .errors import InvalidOption
+
+
+class Event(Struct, frozen=True):
+    """Listening for a base class hears all of its kinds."""
+
+
+class JobEvent(Event, frozen=True):
+    job_id: int
+    task: str
+    queue: str
+
+
+class JobEnqueued(JobEvent, frozen=True):
+    """A new job was stored. On a caller's connection it is still provisional."""
+
+
+class JobStarted(JobEvent, frozen=True):
+    attempt: int
+
+
+class JobCompleted(JobEvent, frozen=True):
+    """The handler has returned. Its outcome is committed with the worker's next claim."""
+
+    attempt: int
+    seconds: float
+
+
+class JobRetrying(JobEvent, frozen=True):
+    """An attempt failed, and the job will run again in `delay` seconds."""
+
+    attempt: int
+    cause: str
+    traceback: str
+    delay: float
+
+
+class JobFailed(JobEvent, frozen=True):
+    """The last attempt failed, and the job is now in the dead-letter queue."""
+
+    attempt: int
+    cause: str
+    traceback: str
+
+
+class WorkerStarted(Event, frozen=True):
+    worker_id: int
+    pool: str
+
+
+class WorkerStopping(Event, frozen=True):
+    worker_id: int
+    pool: str
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+listeners: defaultdict[type[Event], list[Callable[[Any], object]]] = defaultdict(list)
+"""By exact kind, so that a hot path can see at a glance that nobody listens."""
+
+
+def _kinds(kind: type[Event]) -> list[type[Event]]:
+    return [kind, *(descendant for child in kind.__subclasses__() for descendant in _kinds(child))]
+
+
+def on(kind: type[Event]) -> Callable[[F], F]:
+    """Decorate a function to be called with every event of this kind."""
+    import inspect
+
+    if not (isinstance(kind, type) and issubclass(kind, Event)):
+        raise InvalidOption(f"on: expected a class from walq.events, not {kind!r}")
+
+    def listen(listener: F) -> F:
+        if inspect.iscoroutinefunction(listener):
+            raise InvalidOption("on: a listener must be a plain function; it can start a task or enqueue a job")
+        for exact in _kinds(kind):
+            listeners[exact].append(listener)
+        return listener
+
+    return listen
+
+
+def off(listener: Callable[..., Any]) -> None:
+    """Stop calling a listener."""
+    for functions in list(listeners.values()):
+        functions[:] = [function for function in functions if function != listener]
+
+
+def emit(event: Event) -> None:
+    for listener in listeners[type(event)]:
+        try:
+            listener(event)
+        except Exception:
+            from .logs import log
+
+            log.exception("listener failed", listener=getattr(listener, "__qualname__", "?"))

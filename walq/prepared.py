@@ -1,0 +1,78 @@
+"""From checked arguments to the jobs that storage takes, under one client's configuration and catalog."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from . import registry
+from .catalog import Definition, Recipe
+from .storage.records import NewJob
+from .templates import Template
+
+if TYPE_CHECKING:
+    from .tasks import Enqueuer, Task
+
+R_co = TypeVar("R_co", covariant=True)
+
+_CATALOG_SECONDS = 1.0
+
+
+class Prepared(msgspec.Struct, Generic[R_co], frozen=True):
+    """A job that has been checked and not yet stored."""
+
+    source: Enqueuer[..., Any]
+    arguments: str
+    headers: dict[str, str] | None = None
+
+
+Builder = Callable[[str, dict[str, str] | None], NewJob]
+_Known = tuple[Definition, Mapping[str, Template]]
+
+
+class Definitions:
+    """Finds a task's definition: in this process's code if it is here, or else in the workers' catalog."""
+
+    def __init__(self, overrides: Mapping[str, Mapping[str, Any]]) -> None:
+        self._overrides = overrides
+        self._local: dict[Task[..., Any], _Known] = {}
+        self._published: dict[str, tuple[float, str, _Known]] = {}
+
+    def of_task(self, task: Task[..., Any]) -> _Known:
+        if (known := self._local.get(task)) is None:
+            definition = task.definition(self._overrides.get(task.name, {}))
+            known = self._local[task] = (definition, definition.templates())
+        return known
+
+    def _by_name(self, name: str, catalog: Callable[[], Mapping[str, str]]) -> _Known:
+        read_at, text, known = self._published.get(name) or (0.0, "", None)
+        if known is None or not text or time.monotonic() > read_at + _CATALOG_SECONDS:
+            latest = catalog().get(name, "")
+            if known is None or latest != text:
+                found = Definition.read(latest) if latest else Definition(name)
+                found = msgspec.structs.replace(found, options=found.options.updated(self._overrides.get(name, {})))
+                known = (found, found.templates())
+            self._published[name] = (time.monotonic(), latest, known)
+        return known
+
+    def builder(self, source: Enqueuer[..., Any], catalog: Callable[[], Mapping[str, str]]) -> Builder:
+        task = source._task or registry.tasks.get(source.name)
+        known = self.of_task(task) if task else self._by_name(source.name, catalog)
+        cached = source._recipe
+        if cached is None or cached[0] is not known:
+            cached = source._recipe = (known, Recipe(*known, source._options))
+        build = cached[1].job
+        if source._task:
+            return build
+
+        def check_and_build(arguments: str, headers: dict[str, str] | None) -> NewJob:
+            if task:
+                task.codec.decode(arguments)
+            else:
+                known[0].validate(arguments)
+            return build(arguments, headers)
+
+        return check_and_build
