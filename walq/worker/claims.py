@@ -1,0 +1,196 @@
+"""A worker's dealings with storage: one transaction records its last outcomes and claims its next jobs.
+
+Claims size themselves to about BUDGET seconds of work, by each task's recent run times, starting from one job.
+Outcomes stay here, and on the scoreboard, until a transaction has taken them.
+"""
+
+from __future__ import annotations
+
+import random
+from typing import TYPE_CHECKING
+
+from ..errors import DatabaseBusy, StorageError
+from ..logs import Trouble
+from ..storage.records import Batch, Claimed, Exchange, Report, Request, Streak
+from .announce import announce
+from .run import Run
+from .scoreboard import MAX_CLAIM, clock
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+BUDGET = 0.005
+START_SOON = 0.035
+"""A job that waits behind others starts this soon after its claim, or goes back."""
+START_AT_ONCE = 1.0
+"""The same for a job that waits for nothing but the processor."""
+FENCE = 0.75
+"""The part of a lease after which a host that may be cut off stops its jobs."""
+
+_RATE_SLACK = 0.05
+_UNKNOWN_COST = 10.0
+_JOB_OVERHEAD = 2e-6
+_COMMIT_COST = 3e-4
+_STREAK = 0.001
+
+
+class Claims:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._slot, self._storage = engine, engine.slot, engine.client.storage
+        self.report = Report()
+        self._cells: list[int] = []
+        self._failures: list[Run] = []
+        self._streak: Streak | None = None
+        self._epoch = 0.0
+        self._costs = dict.fromkeys(engine.handlers, _UNKNOWN_COST)
+        self._limit = 1
+        self._rate_slack = _RATE_SLACK
+        self._last_queue = ""
+        self._tokens = random.Random()
+        self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
+        self.unsynced = False
+        self.unstarted = 0
+        self.last = Exchange(0.0)
+
+    def add(self, run: Run) -> None:
+        """Take in a run that has ended."""
+        job = run._job
+        self._cells.append(run.cell)
+        if run.outcome is not None:
+            self.report.outcomes.append(run.outcome)
+            self.unstarted += run.outcome.started is None
+            if run.started:
+                self._failures.append(run)
+                self._learn(job.task, run.finished - run.started + _COMMIT_COST)
+            elif job.task in self._engine.deployment.rates and not self._engine.stopping:
+                self._rate_slack = min(self._rate_slack * 2, 5.0)
+            return
+        started, finished, streak = run.started + self._epoch, run.finished + self._epoch, self._streak
+        if not (
+            streak is not None
+            and streak.token == run._token
+            and streak.task == job.task
+            and streak.queue == job.queue
+            and finished - streak.finished < _STREAK
+            and -_STREAK < started - streak.started < _STREAK
+        ):
+            streak = self._streak = Streak(run._token, job.queue, job.task, started, finished, [], {})
+            self.report.streaks.append(streak)
+        streak.ids.append(job.id)
+        streak.ran += finished - started
+        streak.waited += started - job.due
+        if run.result is not None:
+            streak.results[job.id] = run.result
+
+    def _learn(self, task: str, seconds: float) -> None:
+        known = self._costs[task]
+        self._costs[task] = seconds if known == _UNKNOWN_COST else (known + seconds) / 2
+
+    def _learn_from_streaks(self) -> None:
+        totals: dict[str, tuple[float, int]] = {}
+        for streak in self.report.streaks:
+            seconds, jobs = totals.get(streak.task, (0.0, 0))
+            totals[streak.task] = (seconds + streak.ran, jobs + len(streak.ids))
+        for task, (seconds, jobs) in totals.items():
+            self._learn(task, seconds / jobs + _JOB_OVERHEAD)
+
+    def request(self, width: int, suspects: str = "take") -> Request:
+        """For a worker that can start `width` jobs at once."""
+        engine, pool = self._engine, self._engine.pool
+        self._learn_from_streaks()
+        batches = engine.deployment.batches
+        barred = engine.conditions.barred() | {task for task, b in batches.items() if b.size > self._slot.room}
+        limit = min(max(self._limit, width), MAX_CLAIM, self._slot.room, engine.jobs_left())
+        return Request(
+            token=self._tokens.getrandbits(62) + 1,
+            costs={task: cost for task, cost in self._costs.items() if task not in barred} if barred else self._costs,
+            limit=limit,
+            width=min(width, limit),
+            budget=BUDGET * pool.concurrency,
+            queues=pool.queues,
+            strict=pool.order == "strict",
+            last_queue=self._last_queue,
+            idle_peers=sum(peer.idle for peer in engine.peers()),
+            rates=engine.deployment.rates,
+            start_within=self._rate_slack,
+            batches={task: Batch(b.size, 0.0) for task, b in batches.items()} if engine.draining else batches,
+            suspects=suspects,
+        )
+
+    def exchange(self, request: Request | None, patience: float) -> list[Run] | None:
+        """The runs to start, or None if storage could not be reached and nothing is known to have changed."""
+        slot, began = self._slot, clock()
+        slot.exchanging = True
+        try:
+            result = self.last = self._storage.exchange(slot.worker, self.report, request, patience)
+        except (StorageError, ExceptionGroup) as error:
+            if isinstance(error, DatabaseBusy):
+                self._busy.failed(error)
+            else:
+                self._broken.failed(error)
+                if request:
+                    self.report.abandoned.append(request.token)
+            return None
+        finally:
+            slot.exchanging = False
+        self._busy.ended()
+        if self.report or result.jobs:
+            self._broken.ended()
+        self.unsynced |= bool(self.report)
+        slot.release(self._cells)
+        failures, self._failures, self._cells, self._streak, self.report = self._failures, [], [], None, Report()
+        for run in failures:
+            assert run.outcome is not None
+            announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
+        if request and result.jobs:
+            return self._hold(request, result, began)
+        if request and result.retry_at is None and not result.suspect_next and not result.evicted:
+            slot.drained_at = began
+        return []
+
+    def sync(self) -> None:
+        """Make the recorded outcomes durable."""
+        if self.unsynced:
+            self.unsynced = False
+            try:
+                self._storage.sync()
+            except StorageError as error:
+                self._broken.failed(error)
+
+    def pause(self) -> float:
+        """How long to wait after an exchange that failed."""
+        return min(0.01 * 2 ** min(self._broken.failures, 8), 1.0) if self._broken.failures else 0.005
+
+    def _hold(self, request: Request, result: Exchange, began: float) -> list[Run]:
+        engine, slot, jobs, now = self._engine, self._slot, result.jobs, clock()
+        self._epoch = self._storage.now() - now
+        safe_until = began + engine.lease * FENCE
+        if self._storage.remote:
+            slot.fence_at = max(slot.fence_at, safe_until)
+        together = jobs[0].task in request.batches
+        at_once = len(jobs) if together else min(request.width, len(jobs))
+        start_by = [min(now + START_AT_ONCE, safe_until)] * at_once
+        start_by += [min(now + START_SOON, safe_until)] * (len(jobs) - at_once)
+        if request.rates:
+            promised = result.at + request.start_within - self._epoch
+            start_by = [
+                min(by, promised) if j.task in request.rates else by for j, by in zip(jobs, start_by, strict=True)
+            ]
+            self._rate_slack = max(self._rate_slack * 0.95, _RATE_SLACK)
+        cells = slot.hold(request.token, zip([job.id for job in jobs], start_by, strict=True))
+        slot.busy_at, slot.batching = now, len(jobs) > at_once
+        if slot.batching:
+            engine.alert_keeper()
+        self._size_next(jobs, request)
+        engine.claimed += len(jobs)
+        token = request.token
+        runs = [Run(engine, job, token, cell, by) for job, cell, by in zip(jobs, cells, start_by, strict=True)]
+        if together:
+            runs[0].members = runs
+            return runs[:1]
+        return runs
+
+    def _size_next(self, jobs: list[Claimed], request: Request) -> None:
+        """Read no more rows next time than are likely to be taken."""
+        self._last_queue = jobs[-1].queue
+        self._limit = len(jobs) * 4 if len(jobs) == request.limit else max(len(jobs) * 3 // 2 + 1, request.limit // 2)

@@ -1,0 +1,185 @@
+"""walq.Worker: a worker and its keeper on threads of the application's own process."""
+
+import asyncio
+import logging
+import os
+import random
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+
+from .. import logs
+from ..client import Client
+from ..config import FIELDS, POOL_FIELDS, Pool
+from ..default import get_client
+from ..errors import StorageError, WalqError
+from ..options import checked
+from ..tasks import Task
+from ..units import Duration, parse_duration
+from . import timetable
+from .deployment import Deployment, import_modules
+from .engine import Engine
+from .keeper import Keeper
+from .scoreboard import Board, Killed, Phase, clock
+from .waiting import Waker
+
+
+class _Tree:
+    """One life of a Worker."""
+
+    def __init__(self, client: Client, deployment: Deployment, pool: Pool, lease: float) -> None:
+        self._board, self._waker, self._ended = Board(1), Waker(), threading.Event()
+        self._slot = slot = self._board.slots[0]
+        slot.reset(random.SystemRandom().getrandbits(62))
+        slot.pid = os.getpid()
+        self.engine = engine = Engine(client, deployment, pool, self._board, slot, self._waker, lease)
+        config = msgspec.structs.replace(client.config, lease=lease)
+        self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: engine.poke(), self._revoke)
+        self._threads = [threading.Thread(target=self.keeper.run, args=[self._ended.is_set], name="walq-keeper")]
+        if client.storage.remote:
+            self._threads.append(threading.Thread(target=self._guard, name="walq-fence"))
+
+    def boot(self) -> None:
+        try:
+            self.engine.start()
+            self.engine.register(self.engine.client.storage.now())
+        except BaseException:
+            self.engine.close()
+            raise
+        for thread in self._threads:
+            thread.daemon = True
+            thread.start()
+
+    def _revoke(self, _: object) -> None:
+        self.engine.lose_jobs()
+        self.engine.register()
+
+    def _guard(self) -> None:
+        """The keeper may be stuck on a database that it cannot reach."""
+        while not self._ended.wait(self.engine.lease / 20):
+            if 0 < self._slot.fence_at < clock():
+                self.engine.lose_jobs()
+
+    def end(self) -> None:
+        """Hand back whatever the worker still holds."""
+        self._ended.set()
+        self._waker.wake()
+        for thread in self._threads:
+            thread.join()
+        self._slot.killed, self._slot.phase = Killed.SHUTDOWN, Phase.DEAD
+        with suppress(StorageError):  # Then the lease expires instead.
+            self.keeper.settle_dead()
+
+
+class Worker:
+    """Runs jobs inside this process: in the background as a context manager, or at once with `drain()`.
+
+    It serves `queues` (default: all) and runs `tasks` (default: all that are defined when it starts).
+    """
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        concurrency: int = 1,
+        queues: Iterable[str] = (),
+        order: str = "fair",
+        tasks: Iterable[Task[..., Any]] | None = None,
+        lease: Duration | None = None,
+    ) -> None:
+        self.client: Client = getattr(client, "sync", client) or get_client()
+        given = {"concurrency": concurrency, "queues": queues, "order": order}
+        self._pool = Pool("in-process", **checked(given, POOL_FIELDS, "Worker"))
+        self._lease = checked({"lease": lease or self.client.config.lease}, FIELDS, "Worker")["lease"]
+        self._tasks = None if tasks is None else list(tasks)
+        self._background: tuple[_Tree, threading.Thread] | None = None
+
+    def _tree(self) -> _Tree:
+        if self._background:
+            raise WalqError("this Worker is already running")
+        if self.client.config.modules:
+            import_modules(self.client.config)
+        logs.follow_events(logging.getLogger("walq").getEffectiveLevel())
+        return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease)
+
+    def start(self) -> None:
+        tree = self._tree()
+        booted: Future[None] = Future()
+
+        def live() -> None:
+            try:
+                tree.boot()
+            except BaseException as error:
+                booted.set_exception(error)
+                return
+            booted.set_result(None)
+            tree.engine.run()
+
+        thread = threading.Thread(target=live, name="walq-worker", daemon=True)
+        thread.start()
+        booted.result()
+        self._background = (tree, thread)
+
+    def stop(self, timeout: Duration | None = None) -> None:
+        """Wait for running jobs, up to `timeout` (default: `shutdown_timeout`); hand back the rest uncharged."""
+        if self._background is None:
+            return
+        seconds = self.client.config.shutdown_timeout if timeout is None else parse_duration(timeout)
+        (tree, thread), self._background = self._background, None
+        tree.engine.stop()
+        thread.join(seconds)
+        if thread.is_alive():
+            tree.engine.watchdog.interrupt_all("shutdown")
+            thread.join(self.client.config.kill_grace)
+            tree.engine.abandoned = True
+        tree.end()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def drain(self) -> int:
+        """Run the jobs that are due, and those that they make due, and return how many runs there were.
+
+        It waits for no rate, condition or later time. With a concurrency of 1, jobs run on the calling thread.
+        """
+        if asyncio._get_running_loop() is None:
+            return self._drain()
+        with ThreadPoolExecutor(1) as thread:  # The worker's own event loop cannot run inside the caller's.
+            return thread.submit(self._drain).result()
+
+    def _drain(self) -> int:
+        tree, storage = self._tree(), self.client.storage
+        engine, seen = tree.engine, [-1]
+
+        def finished() -> bool:
+            """Nothing was claimed since the last time that all due jobs were released."""
+            if seen[0] == engine.claimed and not engine.claims.last.evicted:
+                engine.stop()
+            seen[0] = engine.claimed
+            release_due()
+            return True
+
+        def release_due() -> None:
+            now = storage.now()
+            while (due := timetable.advance(storage)) is not None and due <= now:
+                pass
+
+        engine.draining, engine.when_idle = True, finished
+        tree.boot()
+        try:
+            tree.keeper.tend_leases()
+            release_due()
+            engine.run()
+        finally:
+            tree.end()
+        if engine.interrupted_by:
+            raise engine.interrupted_by
+        return engine.claimed - engine.claims.unstarted

@@ -1,0 +1,172 @@
+"""The keeper: everything that must happen while workers are busy or gone.
+
+It holds nothing that cannot be read again from the scoreboard and the database, so it may be killed at any point.
+"""
+
+from collections.abc import Callable
+
+from ..config import Config
+from ..errors import DatabaseBusy, StorageError
+from ..logs import Trouble
+from ..storage import KEEPER, Storage
+from ..storage.records import Report
+from . import recovery, timetable
+from .claims import START_SOON
+from .leases import Leases
+from .scoreboard import Board, Phase, Slot, clock
+from .waiting import Ear, Waker
+
+_WATCH = 0.01
+"""The tick while some worker holds a batch."""
+_DOZE = 0.25
+_PRUNE = 10.0
+_COMPACT = 60.0
+_NEVER = float("inf")
+
+
+class Keeper:
+    """`poke` gets a worker's attention, `revoke` ends the jobs of one whose lease is lost, and `tell` says that
+    the scoreboard has changed."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        config: Config,
+        board: Board,
+        waker: Waker,
+        poke: Callable[[Slot], None],
+        revoke: Callable[[Slot], None],
+        tell: Callable[[], None] = lambda: None,
+        drain: bool = False,
+    ) -> None:
+        self._storage, self._config, self._board, self._waker = storage, config, board, waker
+        self._poke, self._tell = poke, tell
+        self._ear = Ear(storage, (KEEPER,), waker)
+        self._taken_back: dict[int, set[tuple[int, int]]] = {}
+        self._quiet_since = self._looked = self._poked = self._cancels_read = self._compacted = 0.0
+        self._rung, self._unannounced = True, False
+        self._next_change = _NEVER
+        self.tend_leases = Leases(storage, board, config.lease, revoke).tend
+        # Each duty returns the seconds until it is next due.
+        duties = [self.tend_leases, self._look, self._prune, *([self._check_drained] if drain else [])]
+        self._due: dict[Callable[[], float], float] = dict.fromkeys(duties, 0.0)
+        self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("housekeeping")
+
+    def run(self, stopped: Callable[[], bool]) -> None:
+        try:
+            while not stopped():
+                self._wait(self._step())
+        finally:
+            self._ear.close()
+
+    def _step(self) -> float:
+        self._attempt(self.settle_dead)
+        self._attempt(self._take_back)
+        for duty, due in self._due.items():
+            if clock() >= due:
+                pause = self._attempt(duty)
+                self._due[duty] = clock() + (min(_DOZE, self._config.lease / 10) if pause is None else pause)
+        self._board.dozing = True
+        if any(slot.batching for slot in self._board.ready()):
+            self._board.dozing = False
+        return min(min(self._due.values()) - clock(), _DOZE if self._board.dozing else _WATCH)
+
+    def _wait(self, seconds: float) -> None:
+        if self._rung:  # A look is planned already, so more rings would only cost wake-ups.
+            self._waker.sleep(min(seconds, _WATCH))
+        elif self._ear.wait(seconds):
+            self._rung = True
+            self._due[self._look] = min(self._due[self._look], self._looked + _WATCH)
+
+    def _attempt(self, duty: Callable[[], float | None]) -> float | None:
+        try:
+            pause = duty()
+        except (StorageError, ExceptionGroup) as error:
+            (self._busy if isinstance(error, DatabaseBusy) else self._broken).failed(error)
+            return None
+        if duty == self.tend_leases:
+            self._busy.ended()
+            self._broken.ended()
+        return pause
+
+    def settle_dead(self) -> None:
+        for slot in self._board.slots:
+            if slot.phase == Phase.DEAD:
+                recovery.settle_dead(self._storage, slot, self._config.kill_grace)
+                slot.phase = Phase.EMPTY
+                self._tell()
+
+    def _take_back(self) -> None:
+        """Where one job of a batch runs long, commit those before it and hand back those after it."""
+        taken_back = {}
+        for slot in self._board.ready():
+            if slot.exchanging or clock() < slot.busy_at + START_SOON:
+                continue
+            outcomes = recovery.overtaken(slot, self._storage.now() - clock())
+            done = self._taken_back.get(slot.worker, set())
+            if fresh := [outcome for outcome in outcomes if (outcome.id, outcome.token) not in done]:
+                self._storage.exchange(slot.worker, Report(outcomes=fresh), None, _DOZE)
+                self._storage.sync()
+            taken_back[slot.worker] = {(outcome.id, outcome.token) for outcome in outcomes}
+            if outcomes and clock() > slot.busy_at + 3 * START_SOON:
+                slot.batching = False
+        self._taken_back = taken_back
+
+    def _look(self) -> float:
+        """Act on what others have written, announced or not, and on what has fallen due."""
+        storage, rung = self._storage, self._rung
+        self._looked, self._rung = clock(), False
+        changed = storage.changed()
+        if changed or rung or storage.now() >= self._next_change:
+            self._next_change = 0.0  # Should any of this fail, the next look does it again.
+            next_change = timetable.advance(storage)
+            self._next_change = _NEVER if next_change is None else next_change
+        self._unannounced |= changed
+        if self._unannounced and clock() >= self._poked + _DOZE:
+            self._poked, self._unannounced = clock(), False
+            self._poke_idle()
+        if clock() >= self._cancels_read + _DOZE / 2:
+            self._cancels_read = clock()
+            self._pass_on_cancels()
+        return min(self._next_change - storage.now(), _DOZE)
+
+    def _poke_idle(self) -> None:
+        for slot in self._board.ready():
+            if slot.idle:
+                self._poke(slot)
+
+    def _pass_on_cancels(self) -> None:
+        """Tell workers which of their running jobs are cancelled. Jobs that only just began can wait a look."""
+        now, slots = clock(), self._board.ready()
+        old = [(slot, cell) for slot in slots for cell in slot.running() if now > cell.started + START_SOON]
+        cancelled = set(self._storage.cancelling()) if old else set()
+        for slot, cell in old:
+            if (cell.id, cell.token) in cancelled and cell.cancel_id != cell.id:
+                slot.cancel(cell)
+                self._poke(slot)
+
+    def _prune(self) -> float:
+        began = clock()
+        if timetable.prune(self._storage, self._config):
+            return clock() - began  # Leave the write lock to others half of the time.
+        if began > self._compacted + _COMPACT:
+            self._storage.compact()
+            self._compacted = began
+        ages = [keep.age for keep in self._config.retention.values() if keep.age is not None]
+        return max(min([_PRUNE, *ages]), _DOZE)
+
+    def _check_drained(self) -> float:
+        """Drained: every worker has looked in vain since a moment when nothing was due and nothing ran."""
+        slots = [slot for slot in self._board.slots if slot.phase != Phase.EMPTY]
+        if not slots or not all(s.phase == Phase.READY and s.idle and not s.snapshot()[0] for s in slots):
+            self._quiet_since = 0.0
+        elif self._quiet_since and all(s.busy_at < self._quiet_since < s.drained_at for s in slots):
+            self._board.drained = True
+            self._tell()
+        else:
+            self._quiet_since, storage = 0.0, self._storage
+            due = timetable.advance(storage)
+            if (due is None or due > storage.now()) and not any(storage.held(w.info.id) for w in storage.workers()):
+                self._quiet_since = clock()
+                self._poke_idle()
+        return 2 * _WATCH

@@ -1,0 +1,65 @@
+"""Renewing this tree's leases and expiring the lapsed ones of others.
+
+No wall clock is compared, so none can be wrong. A lease has lapsed once this keeper has itself watched the
+worker's beat stand still for the lease's length, during time in which the database took writes.
+"""
+
+import os
+from collections.abc import Callable
+
+from ..storage import Storage
+from ..storage.records import WorkerRecord
+from . import machine, recovery
+from .claims import FENCE
+from .scoreboard import Board, Phase, Slot, clock
+
+_RENEWALS = 6
+
+
+class Leases:
+    def __init__(self, storage: Storage, board: Board, lease: float, revoke: Callable[[Slot], None]) -> None:
+        self._storage, self._board, self._lease, self._revoke = storage, board, lease, revoke
+        self._silent: dict[int, tuple[int, float]] = {}
+        self._last = 0.0
+
+    def tend(self) -> float:
+        """Returns the seconds until the next time."""
+        storage, began = self._storage, clock()
+        own = {slot.worker: slot for slot in self._board.slots if slot.phase != Phase.EMPTY}
+        ready = self._board.ready()
+        # A stopped process runs nothing, so it is left to lapse. One that merely holds the GIL is renewed.
+        alive = [slot for slot in ready if not machine.is_stopped(slot.pid)]
+        storage.heartbeat([slot.worker for slot in alive], os.getpid(), self._lease / _RENEWALS)
+        workers = {worker.info.id: worker for worker in storage.workers()}
+        now = self._board.renewed_at = clock()
+        for slot in ready:
+            if slot.worker not in workers:
+                self._revoke(slot)
+            elif storage.remote and slot in alive:
+                slot.fence_at = began + self._lease * FENCE
+        elapsed, self._last = now - self._last, now
+        self._silent = {key: self._silence(worker, elapsed) for key, worker in workers.items()}
+        for key, worker in workers.items():
+            lapsed = self._silent[key][1] >= worker.info.lease
+            if key not in own:
+                if lapsed or self._is_dead(worker):
+                    recovery.expire(storage, worker)
+            elif lapsed and own[key] in ready:
+                self._revoke(own[key])
+        return min([self._lease, *(worker.info.lease for worker in workers.values())]) / _RENEWALS
+
+    def _silence(self, worker: WorkerRecord, elapsed: float) -> tuple[int, float]:
+        beat, silence = self._silent.get(worker.info.id, (None, 0.0))
+        # After a stall here, others may have been stalled too: they get a whole lease to renew.
+        stalled = elapsed > worker.info.lease / 2
+        return worker.beat, 0.0 if stalled or beat != worker.beat else silence + elapsed
+
+    def _is_dead(self, worker: WorkerRecord) -> bool:
+        """Whether the worker's whole tree is certainly gone, so that there is no need to wait."""
+        info, here = worker.info, machine.identity()
+        if not here or not info.machine:
+            return False
+        if info.machine != here:
+            rebooted = info.machine.partition("/")[0] != here.partition("/")[0]
+            return rebooted and not self._storage.remote
+        return all(machine.is_gone(pid) for pid in (info.pid, info.supervisor_pid, worker.keeper_pid) if pid)

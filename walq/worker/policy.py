@@ -1,0 +1,82 @@
+"""What each way of ending costs a job. Workers and keepers both decide here, and storage only records."""
+
+import random
+import signal
+import traceback
+
+from ..errors import DatabaseBusy, Fatal, LeaseLost, Snooze
+from ..options import Options
+from ..storage.records import Failure, Held, Outcome, State
+from ..units import format_duration
+
+_CAUSE_CHARACTERS = 2000
+_TRACEBACK_CHARACTERS = 32_000
+_BUSY_DELAY = 1.0
+_chance = random.SystemRandom().random
+
+
+def _storable(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """The cause and traceback of any exception at all, as text that can be stored."""
+    cause, trace = type(error).__name__, ""
+    try:
+        cause += f": {text}" if (text := str(error)) else ""
+    except BaseException:
+        cause += ": <its text cannot be printed>"
+    try:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+    except BaseException:
+        trace = cause
+    return _storable(cause, _CAUSE_CHARACTERS), _storable(trace, _TRACEBACK_CHARACTERS)
+
+
+def timeout_cause(options: Options) -> str:
+    return f"timed out after {format_duration(options.timeout or 0)}"
+
+
+def exit_cause(pid: int, exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"worker {pid} exited with status {exit_code}"
+    name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
+    return f"worker {pid} was killed by {name}"
+
+
+def charged(job: int, token: int, started: float, failure: Failure, options: Options, fatal: bool = False) -> Outcome:
+    """An exception or a timeout uses up an attempt."""
+    state, due = State.FAILED, None
+    if not fatal and failure.attempt < options.max_attempts:
+        delay = options.backoff.delay(failure.attempt, _chance())
+        state, due = State.SCHEDULED if delay else State.PENDING, failure.at + delay
+    return Outcome(job, token, state, started, failure.at, due, failure=failure, attempted=True, suspect=False)
+
+
+def raised(
+    job: int, token: int, attempt: int, started: float, now: float, error: BaseException, options: Options
+) -> Outcome:
+    """The handler raised. A snooze is free, and so is a database that was too busy to serve it."""
+    if isinstance(error, Snooze | DatabaseBusy | LeaseLost):
+        delay = error.seconds if isinstance(error, Snooze) else _BUSY_DELAY
+        state = State.SCHEDULED if delay else State.PENDING
+        return Outcome(job, token, state, started, now, now + delay, suspect=False)
+    failure = Failure(now, attempt, "error", *describe(error))
+    return charged(job, token, started, failure, options, isinstance(error, Fatal))
+
+
+def crashed(job: Held, started: float, now: float, cause: str, options: Options) -> Outcome:
+    """The job is known to have been running, alone, when its worker died. It runs again at once, and alone."""
+    state = State.FAILED if job.crashes + 1 >= options.max_crashes else State.PENDING
+    failure = Failure(now, job.attempts + 1, "crash", cause)
+    return Outcome(job.id, job.token, state, started, now, failure=failure, crashed=True, suspect=True)
+
+
+def suspected(job: Held, started: float) -> Outcome:
+    """The job may have killed its worker. That is free, and it next runs alone to find out."""
+    return Outcome(job.id, job.token, State.PENDING, started, suspect=True)

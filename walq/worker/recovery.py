@@ -1,0 +1,89 @@
+"""Outcomes that a keeper decides for a worker: one that is held up, one that died, or one whose lease expired."""
+
+from collections.abc import Mapping, Sequence
+
+from ..catalog import Definition
+from ..logs import log
+from ..options import Meta, Options
+from ..storage import Storage
+from ..storage.records import Failure, Held, Outcome, State, WorkerRecord
+from . import policy
+from .announce import announce
+from .claims import START_SOON
+from .scoreboard import DONE, HELD, MARGIN, RUNNING, Cell, Killed, Slot, clock
+
+
+def _completed(cell: Cell, results: Mapping[int, str], epoch: float) -> Outcome:
+    times = (cell.started + epoch, cell.finished + epoch)
+    return Outcome(cell.id, cell.token, State.COMPLETED, *times, result=results.get(cell.id))
+
+
+def overtaken(slot: Slot, epoch: float) -> list[Outcome]:
+    """For a live worker: the jobs that can no longer start there, and those that it finished a while ago."""
+    now = clock()  # Before the cells: see the scoreboard.
+    cells, results = slot.snapshot()
+    late = [Outcome(c.id, c.token, State.PENDING) for c in cells if c.state == HELD and now > c.start_by + MARGIN]
+    return late + [_completed(c, results, epoch) for c in cells if c.state == DONE and now > c.finished + START_SOON]
+
+
+class _Catalog:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._stored: dict[str, str] | None = None
+
+    def options(self, job: Held) -> Options:
+        self._stored = self._storage.catalog() if self._stored is None else self._stored
+        stored = self._stored.get(job.task)
+        return Meta.read(job.meta).over(Definition.read(stored).options if stored else Options())
+
+
+def _evict(
+    storage: Storage, worker: int, beat: int | None, held: Sequence[Held], outcomes: Sequence[Outcome], lost: bool
+) -> bool:
+    settled = storage.evict(worker, beat, outcomes, lost)
+    jobs = {job.id: job for job in held}
+    for outcome in outcomes if settled else ():
+        if job := jobs.get(outcome.id):
+            announce(outcome, (settled or {}).get(job.id), job.task, job.queue)
+    return settled is not None
+
+
+def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
+    """Exactly, from its slot: finished jobs complete, the guilty job is charged, and the rest go back."""
+    cells, results = slot.snapshot()
+    now, catalog = storage.now(), _Catalog(storage)
+    epoch = now - clock()
+    outcomes = [_completed(cell, results, epoch) for cell in cells if cell.state == DONE]
+    running = {(cell.id, cell.token): cell for cell in cells if cell.state == RUNNING}
+    held = [job for job in storage.held(slot.worker) if (job.id, job.token) in running] if running else []
+    for job in held:
+        cell = running[job.id, job.token]
+        started = cell.started + epoch if cell.started else now
+        if slot.killed == Killed.OVERDUE and 0 < cell.deadline <= slot.killed_at - kill_grace:
+            cause = f"{policy.timeout_cause(catalog.options(job))}, and its worker was killed"
+            failure = Failure(now, job.attempts + 1, "timeout", cause)
+            outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))
+        elif slot.killed:
+            outcomes.append(Outcome(job.id, job.token, State.PENDING, started))
+        elif len(running) == 1:
+            cause = policy.exit_cause(slot.pid, slot.exit_code)
+            outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
+        else:
+            outcomes.append(policy.suspected(job, started))
+    lost = slot.killed != Killed.SHUTDOWN and bool(slot.exit_code or running)
+    _evict(storage, slot.worker, None, held, outcomes, lost)
+
+
+def expire(storage: Storage, worker: WorkerRecord) -> None:
+    """With no slot to tell what ran, every job is a suspect. One that already was ran alone, and is charged."""
+    info, now, catalog = worker.info, storage.now(), _Catalog(storage)
+    cause = f"worker {info.pid} on {info.host} vanished, and its lease expired"
+    held = storage.held(info.id)
+    outcomes = [
+        policy.crashed(job, job.started_at, now, cause, catalog.options(job))
+        if job.suspect
+        else policy.suspected(job, job.started_at)
+        for job in held
+    ]
+    if _evict(storage, info.id, worker.beat, held, outcomes, lost=True):
+        log.warning("lease expired", worker_pid=info.pid, host=info.host, jobs=len(held))

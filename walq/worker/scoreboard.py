@@ -1,0 +1,245 @@
+"""Shared memory in which each worker shows the jobs it holds, at no cost in system calls.
+
+A worker has a slot, and each job it holds has a cell there. Only the worker writes a cell's state.
+
+The arbiter between a worker that would start a job and a keeper that would take it back is the clock. The
+worker marks the cell RUNNING and *then* reads the clock; past `start_by`, it unmarks the cell and does not
+start. The keeper reads the clock and *then* the cells. So a cell still HELD after `start_by` plus MARGIN can
+never start, and the keeper needs no memory of its own to know it: it may die at any point.
+
+A dead worker's slot is reused only after the keeper has committed its settlement.
+"""
+
+import mmap
+import struct
+import time
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from ..config import MAX_CONCURRENCY
+from ..tasks import MAX_BATCH
+
+clock = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+"""The same in every process, never stepped, and running while the machine is suspended."""
+
+MARGIN = 0.005
+"""Far longer than one core's store takes to reach another."""
+
+MAX_CLAIM = 512
+CELLS = MAX_CONCURRENCY + MAX_CLAIM + MAX_BATCH
+RESULT_BYTES = 256
+
+FREE, HELD, RUNNING, DONE, RECORDING = range(5)
+"""DONE: completed, with its result in the cell. RECORDING: ended, with an outcome too big for the cell."""
+
+# A cell's words. The state comes last, so it is written last.
+ID, TOKEN, START_BY, STARTED, FINISHED, DEADLINE, CANCEL_ID, CANCEL_AT, RESULT_SIZE, STATE = range(10)
+_CELL = struct.Struct("qqddddqdqq")
+_WORDS = STATE + 1
+_HEADER = 4096
+_CELLS_AT = _HEADER
+_RESULTS_AT = _CELLS_AT + CELLS * _CELL.size
+_MESSAGE_AT = _RESULTS_AT + CELLS * RESULT_BYTES
+_MESSAGE_BYTES = 65536
+
+T = TypeVar("T", int, float)
+
+
+class Phase(IntEnum):
+    EMPTY = 0
+    BOOTING = 1
+    READY = 2
+    DEAD = 3
+
+
+class Order(IntEnum):
+    """What the worker is told to do. A retiring worker finishes its jobs however long they take."""
+
+    RUN = 0
+    RETIRE = 1
+    STOP = 2
+
+
+class Killed(IntEnum):
+    """Why walq itself killed the worker."""
+
+    NO = 0
+    OVERDUE = 1
+    SHUTDOWN = 2
+    LEASE = 3
+
+
+class Cell(NamedTuple):
+    id: int
+    token: int
+    start_by: float
+    started: float
+    finished: float
+    deadline: float
+    cancel_id: int
+    cancel_at: float
+    result_size: int
+    state: int
+    word: int
+
+    @property
+    def interrupted_at(self) -> float:
+        """When the job's time runs out or it was cancelled; infinity if neither."""
+        return min(self.deadline or float("inf"), self.cancel_at if self.cancel_id == self.id else float("inf"))
+
+
+class _Shared:
+    def __init__(self, size: int) -> None:
+        self.memory = mmap.mmap(-1, size)
+        self.words = memoryview(self.memory).cast("q")
+        self.reals = memoryview(self.memory).cast("d")
+
+
+class _Field(Generic[T]):
+    """One word of a header."""
+
+    def __init__(self, index: int, kind: type[T]) -> None:
+        self._index, self._real = index, kind is float
+
+    def __get__(self, shared: _Shared, _: type) -> T:
+        return (shared.reals if self._real else shared.words)[self._index]  # type: ignore[return-value]
+
+    def __set__(self, shared: _Shared, value: T) -> None:
+        (shared.reals if self._real else shared.words)[self._index] = value  # type: ignore[call-overload]
+
+
+class Slot(_Shared):
+    # Written by the supervisor and the keeper.
+    phase = _Field(0, int)
+    worker = _Field(1, int)
+    pid = _Field(2, int)
+    order = _Field(3, int)
+    killed = _Field(4, int)
+    killed_at = _Field(5, float)
+    exit_code = _Field(6, int)
+    """Negative for a signal."""
+    fence_at = _Field(7, float)
+    """Where a host can be cut off: when its jobs must stop, since the lease may soon lapse."""
+    pool = _Field(16, int)
+    # Written by the worker.
+    _version = _Field(8, int)
+    _used = _Field(9, int)
+    retiring = _Field(10, int)
+    idle = _Field(11, int)
+    """Waiting for a ring, with room for a job."""
+    exchanging = _Field(12, int)
+    batching = _Field(13, int)
+    """Holding jobs that it cannot start at once."""
+    busy_at = _Field(14, float)
+    drained_at = _Field(15, float)
+    """When the latest claim began that found nothing to run, now or once a rate allows."""
+
+    def __init__(self) -> None:
+        super().__init__(_MESSAGE_AT + _MESSAGE_BYTES)
+        self._free: list[int] = []
+        self._taken = 0
+
+    def reset(self, worker: int) -> None:
+        end = _CELLS_AT + self._used * _CELL.size
+        self.memory[:end] = bytes(end)
+        self.message = ""
+        self._free, self._taken = [], 0
+        self.worker, self.phase = worker, Phase.BOOTING
+
+    @property
+    def message(self) -> str:
+        """Why the worker could not boot."""
+        return self.memory[_MESSAGE_AT : self.memory.find(b"\0", _MESSAGE_AT)].decode(errors="replace")
+
+    @message.setter
+    def message(self, text: str) -> None:
+        data = text.encode(errors="backslashreplace")[1 - _MESSAGE_BYTES :] + b"\0"
+        self.memory[_MESSAGE_AT : _MESSAGE_AT + len(data)] = data
+
+    @property
+    def room(self) -> int:
+        return CELLS - self._taken
+
+    def hold(self, token: int, jobs: Iterable[tuple[int, float]]) -> list[int]:
+        """Give each (id, start_by) a cell, and return the index of each cell's first word."""
+        self._version += 1
+        cells, free, pack, memory, used = [], self._free, _CELL.pack_into, self.memory, self._used
+        for job_id, start_by in jobs:
+            if free:
+                word = free.pop()
+            else:
+                word, used = _CELLS_AT // 8 + used * _WORDS, used + 1
+                self._used = used
+            pack(memory, word * 8, job_id, token, start_by, 0, 0, 0, 0, 0, 0, HELD)
+            cells.append(word)
+        self._taken += len(cells)
+        self._version += 1
+        return cells
+
+    def release(self, cells: list[int]) -> None:
+        """Free the cells of jobs whose outcomes are committed."""
+        words = self.words
+        for word in cells:
+            words[word + STATE] = FREE
+        self._taken -= len(cells)
+        if self._taken:
+            self._free += cells
+        else:
+            self._free, self._used = [], 0
+
+    @staticmethod
+    def _result_at(word: int) -> int:
+        return _RESULTS_AT + (word - _CELLS_AT // 8) // _WORDS * RESULT_BYTES
+
+    def put_result(self, word: int, result: str) -> bool:
+        """Whether it fitted."""
+        if len(result) > RESULT_BYTES or len(data := result.encode()) > RESULT_BYTES:
+            return False
+        start = self._result_at(word)
+        self.memory[start : start + len(data)] = data
+        self.words[word + RESULT_SIZE] = len(data)
+        return True
+
+    def snapshot(self) -> tuple[list[Cell], dict[int, str]]:
+        """The cells in use, and the results of the DONE ones by job id. Nothing, if caught in mid-change."""
+        version, used = self._version, self._used
+        if not used:
+            return [], {}
+        rows = _CELL.iter_unpack(self.memory[_CELLS_AT : _CELLS_AT + used * _CELL.size])
+        cells = [Cell(*row, word=_CELLS_AT // 8 + n * _WORDS) for n, row in enumerate(rows) if row[STATE]]  # type: ignore[misc]
+        results = {
+            cell.id: self.memory[(at := self._result_at(cell.word)) : at + cell.result_size].decode(errors="replace")
+            for cell in cells
+            if cell.state == DONE and cell.result_size
+        }
+        steady = self.phase == Phase.DEAD or (version % 2 == 0 and version == self._version)
+        return (cells, results) if steady else ([], {})
+
+    def running(self) -> list[Cell]:
+        first = _CELLS_AT // 8 + STATE
+        if RUNNING not in self.words[first : first + self._used * _WORDS : _WORDS].tolist():
+            return []
+        return [cell for cell in self.snapshot()[0] if cell.state == RUNNING]
+
+    def cancel(self, cell: Cell) -> None:
+        self.reals[cell.word + CANCEL_AT] = clock()
+        self.words[cell.word + CANCEL_ID] = cell.id
+
+
+class Board(_Shared):
+    """The slots of one process tree, and the keeper's own few words."""
+
+    dozing = _Field(0, int)
+    """The keeper is ticking slowly, and must be woken to watch a batch."""
+    renewed_at = _Field(1, float)
+    drained = _Field(2, int)
+    dismissed = _Field(3, int)
+
+    def __init__(self, slots: int) -> None:
+        super().__init__(_HEADER)
+        self.slots = [Slot() for _ in range(slots)]
+
+    def ready(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.phase == Phase.READY]

@@ -1,0 +1,58 @@
+"""The loop of a worker that runs one job at a time, on the thread that claims them."""
+
+from __future__ import annotations
+
+from contextvars import copy_context
+from typing import TYPE_CHECKING
+
+from .run import Run
+from .scoreboard import DONE, STATE, clock
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_PATIENCE = 0.25
+
+
+def work(engine: Engine) -> None:
+    claims = engine.claims
+    while not engine.abandoned:
+        request = claims.request(1) if engine.may_claim() else None
+        if request is None and not claims.report:
+            return
+        runs = claims.exchange(request, _PATIENCE)
+        if runs is None:
+            engine.waker.sleep(claims.pause())
+            continue
+        claims.sync()
+        if runs:
+            _run_all(engine, runs)
+        elif request and not engine.when_idle():
+            _rest(engine)
+
+
+def _run_all(engine: Engine, runs: list[Run]) -> None:
+    claims, words, last = engine.claims, engine.words, runs[-1]
+    for run in runs:
+        if run.handler.is_async:
+            engine.loop().run_until_complete(run.execute_async())
+        else:
+            copy_context().run(run.execute)
+        if words[run.cell + STATE] == DONE and run.members is None:
+            claims.add(run)
+            continue
+        engine.ended(run)
+        # The scoreboard cannot hold this outcome, so it is committed before another job can crash the process.
+        if run.started and run is not last:
+            while claims.exchange(None, _PATIENCE) is None and not engine.abandoned:
+                engine.waker.sleep(claims.pause())
+
+
+def _rest(engine: Engine) -> None:
+    longest = engine.after_claim()
+    until = None if longest is None else clock() + longest
+    engine.slot.batching, engine.slot.idle = False, True
+    while engine.may_claim() and not engine.ear.wait(None if until is None else until - clock()):
+        if until is not None and clock() >= until:
+            break
+    engine.slot.idle = False

@@ -1,0 +1,94 @@
+"""Sleeping until there is something to do."""
+
+import os
+import select
+from contextlib import suppress
+
+from ..errors import StorageError
+from ..storage import Listener, Storage
+
+
+class Waker:
+    """A pipe by which a signal handler, a thread or another process ends a wait."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def wake(self) -> None:
+        with suppress(OSError):
+            os.write(self.writer, b".")
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.reader, 1 << 16)
+
+    def sleep(self, seconds: float) -> None:
+        poll = select.poll()
+        poll.register(self.reader, select.POLLIN)
+        if poll.poll(max(seconds, 0) * 1000):
+            self.clear()
+
+    def __del__(self) -> None:
+        os.close(self.reader)
+        os.close(self.writer)
+
+
+class Ear:
+    """Waits for a ring or a wake. A listener that breaks is replaced at the next wait."""
+
+    def __init__(self, storage: Storage, queues: tuple[str, ...], waker: Waker) -> None:
+        self._storage, self._queues, self._waker = storage, queues, waker
+        self._listener: Listener | None = None
+        self._epoll = select.epoll()
+        self._epoll.register(waker.reader, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        """Readable when `wait` would return."""
+        return self._epoll.fileno()
+
+    def open(self) -> None:
+        if self._listener is None:
+            self._listener = self._storage.listen(self._queues)
+            try:
+                # Of several workers that wait on one FIFO, the kernel then wakes only one.
+                self._epoll.register(self._listener.fileno(), select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            except OSError:  # The listener is itself an epoll.
+                self._epoll.register(self._listener.fileno(), select.EPOLLIN)
+
+    def mend(self) -> bool:
+        """Listen again if the listener broke, and say whether it was whole: if not, rings were missed."""
+        if self._listener is not None:
+            return True
+        try:
+            self.open()
+        except StorageError:
+            self._waker.sleep(0.25)
+        return False
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether anything but the time ended the wait. A ring that another worker takes first does not."""
+        if not self.mend():
+            return True
+        woken = False
+        for descriptor, _ in self._epoll.poll(-1 if seconds is None else min(max(seconds, 0), 3600)):
+            if descriptor == self._waker.reader:
+                self._waker.clear()
+                woken = True
+            elif self._listener is not None:
+                try:
+                    woken |= self._listener.clear()
+                except StorageError:
+                    self._drop()
+                    woken = True
+        return woken
+
+    def _drop(self) -> None:
+        if self._listener is not None:
+            with suppress(OSError, StorageError):
+                self._epoll.unregister(self._listener.fileno())
+            self._listener.close()
+            self._listener = None
+
+    def close(self) -> None:
+        self._drop()
+        self._epoll.close()
