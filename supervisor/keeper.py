@@ -1,0 +1,69 @@
+"""The keeper process. If the supervisor is killed, it clears up the tree before it goes."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from walq import logs
+from walq.config import Config
+from walq.errors import StorageError
+from walq.storage import Settings, open_storage
+from walq.worker import machine
+from walq.worker.keeper import Keeper
+from walq.worker.scoreboard import Board, Killed, Phase, clock
+from walq.worker.waiting import Waker
+
+from . import process
+
+ORPHANED = process.POKE
+_LAST_RITES = 10.0
+
+
+def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: bool) -> int:
+    parent = os.getppid()
+    # A signal to the whole tree must not end the keeper before the workers that it settles.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, ORPHANED):
+        signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(waker.writer, warn_on_full_buffer=False)
+    process.accept_signals()
+    logs.configure(config.log)
+
+    def stopped() -> bool:
+        return bool(board.dismissed) or os.getppid() != parent
+
+    # Workers report a database that cannot be used, and a start that fails should leave none behind.
+    while not stopped() and not any(slot.phase in (Phase.READY, Phase.DEAD) for slot in board.slots):
+        waker.sleep(0.25)
+    storage = open_storage(config.database, Settings(config.durability, config.initialization))
+    keeper = Keeper(
+        storage,
+        config,
+        board,
+        waker,
+        poke=process.poke,
+        revoke=lambda slot: process.kill_worker(slot, Killed.LEASE),
+        tell=supervisor.wake,
+        drain=drain,
+    )
+    keeper.run(stopped)
+    if os.getppid() != parent:
+        logs.log.error("the supervisor is gone; handing back its workers' jobs")
+        _bury(board)
+        with suppress(StorageError):
+            keeper.settle_dead()
+    storage.close()
+    return 0
+
+
+def _bury(board: Board) -> None:
+    """The kernel has killed the workers. Their children are still running."""
+    slots = [slot for slot in board.slots if slot.phase in (Phase.BOOTING, Phase.READY) and slot.pid]
+    for slot in slots:
+        process.kill_worker(slot, Killed.SHUTDOWN)
+    deadline = clock() + _LAST_RITES
+    for slot in slots:
+        while not machine.is_gone(slot.pid) and clock() < deadline:
+            time.sleep(0.001)
+        if machine.is_gone(slot.pid):
+            slot.phase = Phase.DEAD

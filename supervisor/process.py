@@ -1,0 +1,105 @@
+"""Forking, naming, signalling and reaping children."""
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import psutil
+from setproctitle import setproctitle
+
+from walq.logs import printable
+from walq.worker import machine
+from walq.worker.scoreboard import Killed, Slot, clock
+
+POKE = signal.SIGURG
+"""Tells a worker to look at its slot and at the queue. A process that does not expect it ignores it."""
+
+HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, POKE)
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+def name_process(title: str) -> None:
+    setproctitle(f"walq: {printable(title)}")
+
+
+def fork(title: str, main: Callable[[], int], when_orphaned: signal.Signals) -> int:
+    """Run `main` in a child that leads its own process group. It must call `accept_signals` once it is ready."""
+    parent = os.getpid()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
+    try:
+        if pid := os.fork():
+            with suppress(OSError):
+                os.setpgid(pid, pid)
+            return pid
+    finally:
+        if os.getpid() == parent:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in HANDLED:
+            signal.signal(number, signal.SIG_DFL)
+        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(when_orphaned))
+        if os.getppid() == parent:
+            os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
+            os.close(null)
+            name_process(title)
+            status = main()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def accept_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
+
+
+def poke(slot: Slot) -> None:
+    if slot.pid:
+        with suppress(OSError):
+            os.kill(slot.pid, POKE)
+
+
+def kill_group(pid: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def kill_offspring(pid: int) -> None:
+    """Also those that have left the process group. Repeats, since they may be forking."""
+    for _ in range(20):
+        if not (found := machine.offspring(pid)):
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def kill_worker(slot: Slot, reason: Killed) -> None:
+    if slot.pid and not slot.killed:
+        slot.killed_at, slot.killed = clock(), reason
+        if slot.pid != os.getpid():
+            with suppress(OSError):
+                os.killpg(slot.pid, signal.SIGSTOP)  # So that no handler sees its children die, and fails.
+        kill_offspring(slot.pid)
+    if slot.pid:
+        kill_group(slot.pid)
+
+
+def reap(is_worker: Callable[[int], bool]) -> Iterator[tuple[int, int]]:
+    """The id and exit code of each child that has ended, orphans that were adopted as PID 1 included."""
+    with suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if is_worker(ended.si_pid):
+                kill_group(ended.si_pid)  # Before reaping, while no other process can have this id.
+            yield ended.si_pid, os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])

@@ -1,0 +1,177 @@
+"""The supervisor: one thread, with no database connection and no user code.
+
+Signal handlers only take note. One loop reconciles the children that are wanted with those that exist.
+"""
+
+import atexit
+import gc
+import signal
+from collections import deque
+from collections.abc import Callable
+
+from walq import logs
+from walq.config import Config, load_config
+from walq.errors import ConfigError
+from walq.logs import log
+from walq.storage import open_storage
+from walq.worker.scoreboard import Order, clock
+from walq.worker.waiting import Waker
+
+from . import process
+from .systemd import Notifier
+from .tree import Release, Tree
+
+_TICK = 0.25
+_SETTLE = 10.0
+"""How long the keeper gets, at the very end, to record the last outcomes."""
+
+
+class Supervisor:
+    def __init__(self, config: Config, processes: int | None = None, drain: bool = False) -> None:
+        self._release, self._processes = Release(config), processes
+        self._candidate: Release | None = None
+        self._waker, self._systemd = Waker(), Notifier()
+        self._tree = Tree(self._waker, drain)
+        self._signals: deque[int] = deque()
+        self._stops = 0
+        self._reload_wanted = False
+        self._note = ""
+
+    def run(self) -> None:
+        """Raises ConfigError if the workers cannot boot."""
+        self._prepare()
+        try:
+            self._boot()
+            self._supervise()
+        finally:
+            self._shut_down()
+
+    def _prepare(self) -> None:
+        config = self._release.config
+        signal.set_wakeup_fd(self._waker.writer, warn_on_full_buffer=False)
+        for number in process.HANDLED:
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        process.accept_signals()
+        logs.configure(config.log)
+        process.name_process(f"supervisor {config.path}")
+        # This opens nothing. It loads the backend's code, so that the children share its pages.
+        try:
+            open_storage(config.database)
+        except ConfigError as error:
+            raise config.error("database", error) from None
+        atexit._clear()
+        gc.collect()
+        gc.freeze()
+
+    def _boot(self) -> None:
+        release = self._release
+        self._systemd.status("starting")
+        while not self._stops and not self._is_up(release):
+            if release.failure:
+                raise ConfigError(release.failure)
+            self._tree.fill(release)
+            self._tick()
+        if not self._stops:
+            self._systemd.ready()
+            log.info("ready", workers=len(self._tree.workers), config=release.config.path)
+
+    def _supervise(self) -> None:
+        while not self._stops and not self._tree.board.drained:
+            if self._reload_wanted:
+                self._begin_reload()
+            if self._candidate:
+                self._follow_reload(self._candidate)
+            if self._release.failure:
+                log.error("a worker could not boot; trying again", cause=self._release.failure)
+                self._release.failure = ""
+            self._tree.fill(self._release)
+            self._report()
+            self._tick()
+
+    def _shut_down(self) -> None:
+        tree, timeout = self._tree, self._release.config.shutdown_timeout
+        self._systemd.stopping(timeout + 2 * _SETTLE)
+        self._systemd.status("stopping")
+        tree.order(Order.STOP)
+        self._wait(lambda: not tree.workers or self._stops > 1, timeout)
+        if tree.workers:
+            log.warning("handing back the jobs that are still running", workers=len(tree.workers))
+            tree.kill_all()
+        if not self._wait(tree.is_settled, _SETTLE):
+            log.warning("the database cannot be written; the last jobs will run again when their leases expire")
+        tree.dismiss_keeper()
+        if not self._wait(lambda: not tree.keeper, 1.0):
+            tree.replace_keeper()
+            self._wait(lambda: not tree.keeper, 1.0)
+
+    def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
+        deadline = clock() + seconds
+        while not done() and clock() < deadline:
+            self._systemd.alive()
+            self._tick(deadline - clock())
+        return done()
+
+    def _tick(self, longest: float = _TICK) -> None:
+        config, tree = self._release.config, self._tree
+        if not tree.board.dismissed:
+            tree.ensure_keeper(config)
+        if not self._signals:
+            self._waker.sleep(min(longest, _TICK, config.lease / 10, (self._systemd.watchdog or 60) / 8))
+        while self._signals:
+            number = self._signals.popleft()
+            self._stops += number in (signal.SIGTERM, signal.SIGINT)
+            self._reload_wanted |= number == signal.SIGHUP
+        tree.reap()
+        tree.enforce_deadlines()
+
+    def _is_up(self, release: Release) -> bool:
+        return all(self._tree.booted(release, pool) for pool in release.config.pools)
+
+    def _begin_reload(self) -> None:
+        self._reload_wanted = False
+        if self._candidate:
+            self._tree.order(Order.RETIRE, self._candidate)
+        self._systemd.reloading()
+        old = self._release.config
+        try:
+            self._candidate = Release(new := load_config(old.path, self._processes))
+            if new.database != old.database:
+                raise new.error("database", "it now names another database, which takes a restart, not a reload")
+        except ConfigError as error:
+            self._end_reload(str(error))
+
+    def _follow_reload(self, candidate: Release) -> None:
+        """New workers boot first. Only then do the old ones retire."""
+        if candidate.failure:
+            self._tree.order(Order.RETIRE, candidate)
+            self._end_reload(candidate.failure)
+        elif self._is_up(candidate):
+            self._tree.order(Order.RETIRE, self._release)
+            self._release = candidate
+            logs.configure(candidate.config.log)
+            self._tree.replace_keeper()
+            self._end_reload("")
+        else:
+            self._tree.fill(candidate)
+
+    def _end_reload(self, failure: str) -> None:
+        self._candidate = None
+        self._note = failure and f"; the last reload failed: {failure}"
+        if failure:
+            log.error("reload failed; the old workers carry on", cause=failure)
+        else:
+            log.info("reloaded")
+        self._systemd.ready()
+
+    def _report(self) -> None:
+        """The watchdog is fed only while every pool has a worker and the keeper's writes succeed."""
+        if not self._systemd.listening:
+            return
+        release, tree = self._release, self._tree
+        ready = [tree.ready(release, pool) for pool in release.config.pools]
+        wanted = sum(pool.processes for pool in release.config.pools)
+        writing = clock() < tree.board.renewed_at + release.config.lease
+        trouble = "" if writing else "; the database is not taking writes"
+        self._systemd.status(f"{sum(ready)} of {wanted} workers ready{trouble}{self._note}")
+        if writing and all(tree.working(release, pool) for pool in release.config.pools):
+            self._systemd.alive()

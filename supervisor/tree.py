@@ -1,0 +1,203 @@
+"""The children that exist: workers in their slots, and the keeper."""
+
+import os
+import random
+import signal
+import time
+import zlib
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from walq.config import Config, Pool
+from walq.logs import log
+from walq.worker import policy
+from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
+from walq.worker.waiting import Waker
+
+from . import keeper, process, worker
+
+_HEALTHY = 10.0
+"""A child that lives this long ends a run of failures."""
+
+
+@dataclass
+class Backoff:
+    """The first failure is forgiven; from then on the wait doubles, up to half a minute."""
+
+    failures: int = 0
+    not_before: float = 0.0
+
+    def failed(self, lived: float) -> None:
+        self.failures = 1 if lived > _HEALTHY else self.failures + (clock() >= self.not_before)
+        if self.failures > 1:
+            self.not_before = clock() + min(0.025 * 2 ** min(self.failures, 20), 30.0)
+
+
+@dataclass(eq=False)
+class Release:
+    """One reading of the config, and the workers started from it."""
+
+    config: Config
+    boot: float = field(default_factory=time.time)
+    backoffs: dict[str, Backoff] = field(default_factory=dict)
+    ended: Counter[str] = field(default_factory=Counter)
+    """By pool: the workers that booted and have since ended."""
+    last_end: dict[str, float] = field(default_factory=dict)
+    failure: str = ""
+    """Why a worker last failed to boot."""
+
+
+@dataclass
+class Child:
+    release: Release
+    pool: Pool
+    slot: Slot
+    born: float = field(default_factory=clock)
+
+    @property
+    def serving(self) -> bool:
+        return not self.slot.order and not self.slot.retiring
+
+
+class Tree:
+    def __init__(self, waker: Waker, drain: bool) -> None:
+        self.board = Board(0)
+        self.workers: dict[int, Child] = {}
+        self.keeper = 0
+        self._waker, self._keeper_waker, self._drain = waker, Waker(), drain
+        self._keeper_born = 0.0
+        self._keeper_backoff = Backoff()
+        self._keeper_replaced = False
+
+    def serving(self, release: Release, pool: Pool) -> list[Child]:
+        return [c for c in self.workers.values() if c.release is release and c.pool is pool and c.serving]
+
+    def ready(self, release: Release, pool: Pool) -> int:
+        return sum(child.slot.phase == Phase.READY for child in self.serving(release, pool))
+
+    def booted(self, release: Release, pool: Pool) -> bool:
+        """Whether the pool has had its full number of workers, counting those that have since been recycled."""
+        return self.ready(release, pool) + release.ended[pool.name] >= pool.processes
+
+    def working(self, release: Release, pool: Pool) -> bool:
+        """Whether the pool has a worker, or is only between one and the next."""
+        return bool(self.ready(release, pool)) or clock() < release.last_end.get(pool.name, float("-inf")) + 1
+
+    def fill(self, release: Release) -> None:
+        """Start the workers that the release lacks."""
+        for pool in release.config.pools:
+            backoff = release.backoffs.setdefault(pool.name, Backoff())
+            for _ in range(pool.processes - len(self.serving(release, pool))):
+                if clock() < backoff.not_before:
+                    break
+                try:
+                    self._start_worker(release, pool)
+                except OSError as error:
+                    log.error("cannot start a worker", cause=str(error))
+                    backoff.failed(0)
+
+    def _empty_slot(self, config: Config) -> Slot:
+        for slot in self.board.slots:
+            if slot.phase == Phase.EMPTY:
+                return slot
+        # Enough for a reload and for dead workers that await settling. Only a keeper forked later sees them.
+        self.board.slots += [Slot() for _ in range(2 * sum(pool.processes for pool in config.pools) + 2)]
+        self.replace_keeper()
+        return self._empty_slot(config)
+
+    def _start_worker(self, release: Release, pool: Pool) -> None:
+        slot = self._empty_slot(release.config)
+        slot.reset(random.SystemRandom().getrandbits(62))
+        slot.pool = zlib.crc32(pool.name.encode())
+        shared = (self.board, slot, self._keeper_waker, self._waker, self._drain)
+        try:
+            slot.pid = process.fork(
+                f"worker {pool.name}", lambda: worker.main(release.config, pool, release.boot, *shared), signal.SIGKILL
+            )
+        except OSError:
+            slot.phase = Phase.EMPTY
+            raise
+        self.workers[slot.pid] = Child(release, pool, slot)
+
+    def ensure_keeper(self, config: Config) -> None:
+        if self.keeper or clock() < self._keeper_backoff.not_before:
+            return
+        self._keeper_born, self._keeper_replaced = clock(), False
+        shared = (self.board, self._keeper_waker, self._waker, self._drain)
+        try:
+            self.keeper = process.fork("keeper", lambda: keeper.main(config, *shared), keeper.ORPHANED)
+        except OSError as error:
+            log.error("cannot start the keeper", cause=str(error))
+            self._keeper_backoff.failed(0)
+
+    def replace_keeper(self) -> None:
+        if self.keeper:
+            self._keeper_replaced = True
+            process.kill_group(self.keeper)
+
+    def dismiss_keeper(self) -> None:
+        self.board.dismissed = True
+        self._keeper_waker.wake()
+
+    def reap(self) -> None:
+        for pid, exit_code in process.reap(self.workers.__contains__):
+            if pid in self.workers:
+                self._bury(self.workers.pop(pid), exit_code)
+            elif pid == self.keeper:
+                self.keeper = 0
+                if not self._keeper_replaced and not self.board.dismissed:
+                    log.error("keeper died", cause=policy.exit_cause(pid, exit_code).replace("worker", "keeper"))
+                    # One that is killed from outside is needed back at once: leases hang on it.
+                    if exit_code != -signal.SIGKILL:
+                        self._keeper_backoff.failed(clock() - self._keeper_born)
+
+    def _bury(self, child: Child, exit_code: int) -> None:
+        slot, cause = child.slot, policy.exit_cause(child.slot.pid, exit_code)
+        booted, worked, message = slot.phase == Phase.READY, bool(slot.busy_at), slot.message
+        expected = slot.killed == Killed.SHUTDOWN or (not exit_code and bool(slot.retiring))
+        expected |= not booted and (bool(slot.order) or -exit_code in (signal.SIGTERM, signal.SIGINT))
+        reason = Killed(slot.killed)
+        slot.exit_code, slot.idle = exit_code, False
+        # One that never booted holds no job. If it did register, its lease expires.
+        slot.phase = Phase.DEAD if booted else Phase.EMPTY
+        self._keeper_waker.wake()
+        if booted:
+            child.release.ended[child.pool.name] += 1
+            child.release.last_end[child.pool.name] = clock()
+        if expected:
+            return
+        backoff = child.release.backoffs[child.pool.name]
+        if not booted:
+            child.release.failure = message or str(child.release.config.error("modules", f"while booting, {cause}"))
+            backoff.failed(0)
+        else:
+            log.error("worker died", cause=cause, **({"killed_for": reason.name.lower()} if reason else {}))
+            # A job that kills workers is bounded by max_crashes, and must not slow the pool down.
+            backoff.failed(float("inf") if worked else clock() - child.born)
+
+    def order(self, order: Order, release: Release | None = None) -> None:
+        for child in self.workers.values():
+            if release in (None, child.release) and child.slot.order < order:
+                child.slot.order = order
+                process.poke(child.slot)
+                if child.slot.phase == Phase.BOOTING:  # An import may take any time, and has no job to finish.
+                    with suppress(OSError):
+                        os.kill(child.slot.pid, signal.SIGTERM)
+
+    def kill_all(self) -> None:
+        for child in self.workers.values():
+            process.kill_worker(child.slot, Killed.SHUTDOWN)
+
+    def enforce_deadlines(self) -> None:
+        """Kill the workers whose interrupted job has outlived its grace, or whose lease may be about to lapse."""
+        for child in self.workers.values():
+            slot, now = child.slot, clock()
+            if running := slot.running():
+                if min(cell.interrupted_at for cell in running) + child.release.config.kill_grace <= now:
+                    process.kill_worker(slot, Killed.OVERDUE)
+                elif 0 < slot.fence_at <= now:
+                    process.kill_worker(slot, Killed.LEASE)
+
+    def is_settled(self) -> bool:
+        return all(slot.phase == Phase.EMPTY for slot in self.board.slots)

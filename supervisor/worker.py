@@ -1,0 +1,157 @@
+"""A worker process: it imports the job modules after the fork, opens its own connection, and runs the engine."""
+
+import atexit
+import gc
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterable
+from functools import cached_property
+
+import psutil
+
+import walq
+from walq import logs
+from walq.config import Config, Pool
+from walq.errors import ConfigError, DatabaseBusy, StorageError
+from walq.storage import Settings, open_storage, url_scheme
+from walq.worker import machine
+from walq.worker.deployment import Deployment, import_modules
+from walq.worker.engine import Engine
+from walq.worker.scoreboard import Board, Killed, Slot
+from walq.worker.waiting import Waker
+
+from . import process
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SWITCH_INTERVAL = 0.001
+
+
+class ProcessEngine(Engine):
+    """An engine that has a process to itself, and so can use signals, kill, and be replaced."""
+
+    signalled = False
+
+    def supervisor_pid(self) -> int:
+        return os.getppid()
+
+    def peers(self) -> Iterable[Slot]:
+        return [slot for slot in self._board.slots if slot.idle and slot.pool == self.slot.pool]
+
+    @cached_property
+    def _process(self) -> psutil.Process:
+        return psutil.Process()
+
+    def is_worn_out(self) -> bool:
+        limit = self.pool.max_memory
+        if limit is None or not self.claimed or (used := self._process.memory_info().rss) <= limit:
+            return False
+        logs.log.info("worker is over max_memory and will be replaced", bytes=used)
+        return True
+
+    def has_strays(self) -> bool:
+        return bool(machine.offspring(os.getpid()))
+
+    def kill_strays(self) -> None:
+        process.kill_offspring(os.getpid())
+
+    def excuses(self, error: BaseException) -> bool:
+        # A signal sent to the whole tree also ends the programs that jobs are running.
+        return self.signalled and not isinstance(error, walq.Fatal | walq.Snooze)
+
+    def lose_jobs(self) -> None:
+        process.kill_worker(self.slot, Killed.LEASE)
+
+    def take_signals(self) -> None:
+        def on_stop(*_: object) -> None:
+            self.signalled = True
+            self.stop()
+
+        def in_forked_child() -> None:
+            self.forked = True
+            signal.set_wakeup_fd(-1)
+            for number in process.HANDLED:
+                signal.signal(number, signal.SIG_DFL)
+
+        for number in _STOP_SIGNALS:
+            signal.signal(number, on_stop)
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        signal.signal(process.POKE, lambda *_: self.poke())
+        signal.set_wakeup_fd(self.waker.writer, warn_on_full_buffer=False)
+        self.watchdog.use_signals()
+        os.register_at_fork(after_in_child=in_forked_child)
+        self.poke()
+
+
+def _deploy(config: Config) -> tuple[walq.Client, Deployment]:
+    client = walq.Client(config)
+    os.environ["WALQ_CONFIG"] = config.path
+    walq.configure(client)
+    import_modules(config)
+    walq.configure(client)
+    return client, Deployment(client)
+
+
+def check_setup(config: Config) -> str:
+    """What a worker does at boot, without creating anything. Raises ConfigError."""
+    _, deployment = _deploy(config)
+    folder = os.path.dirname(config.database)
+    try:
+        if url_scheme(config.database) or (os.path.exists(config.database) and os.path.getsize(config.database)):
+            storage = open_storage(config.database, Settings(config.durability, config.initialization))
+            storage.connect()
+            storage.close()
+        elif not os.access(folder, os.W_OK | os.X_OK):
+            raise StorageError(f"cannot create {config.database}; its folder must exist, and this user must write it")
+    except StorageError as error:
+        raise config.error("database", error) from None
+    processes = sum(pool.processes for pool in config.pools)
+    return f"{config.path} is good: {len(deployment.handlers)} tasks, {processes} worker processes"
+
+
+def _register(engine: ProcessEngine, config: Config, boot: float) -> None:
+    trouble = logs.Trouble("reaching the database")
+    while not engine.stopping and not engine.slot.order:
+        try:
+            engine.register(boot)
+            return
+        except (DatabaseBusy, walq.DiskFull, walq.CommitUnknown) as error:
+            trouble.failed(error)
+            engine.waker.sleep(0.5)
+        except StorageError as error:
+            raise config.error("database", error) from None
+
+
+def main(
+    config: Config, pool: Pool, boot: float, board: Board, slot: Slot, keeper: Waker, supervisor: Waker, drain: bool
+) -> int:
+    slot.pid = os.getpid()
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    process.accept_signals()
+    logs.configure(config.log)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    try:
+        client, deployment = _deploy(config)
+        logs.adopt_application(config.log)
+        engine = ProcessEngine(client, deployment, pool, board, slot, keeper, config.lease)
+        engine.draining = drain
+        engine.take_signals()
+        try:
+            engine.start()
+        except Exception:
+            raise config.error("modules", f"a start hook failed:\n{traceback.format_exc().rstrip()}") from None
+        _register(engine, config, boot)
+    except ConfigError as error:
+        slot.message = str(error)
+        return os.EX_CONFIG
+    supervisor.wake()
+    gc.freeze()
+    if pool.concurrency > 1:
+        # The dispatcher gives up the GIL at each call to SQLite, and must get it back soon: it holds the write lock.
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+    engine.run()
+    atexit._run_exitfuncs()
+    return 0

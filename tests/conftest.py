@@ -1,0 +1,53 @@
+import pytest
+
+import walq
+from walq import events, hooks, registry
+
+from .harness import Project
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """Tasks, listeners, hooks and the default client that a test makes do not outlive it."""
+    monkeypatch.delenv("WALQ_CONFIG", raising=False)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    lists = [hooks.wrappers, hooks.start_hooks, hooks.stop_hooks, hooks.header_sources]
+    lists += [events.listeners[kind] for kind in events._kinds(events.Event)]
+    saved_lists = [(items, list(items)) for items in lists]
+    saved_tables = [(table, dict(table)) for table in (registry.tasks, hooks.conditions)]
+    yield
+    walq.configure(None)
+    for items, before in saved_lists:
+        items[:] = before
+    for table, before in saved_tables:
+        table.clear()
+        table.update(before)
+
+
+@pytest.fixture(params=["sqlite"])
+def database(request, tmp_path):
+    """The path or URL of an empty database, once for each backend."""
+    return str(tmp_path / "queue.db")
+
+
+@pytest.fixture
+def client(database):
+    """The default client, on each backend."""
+    with walq.Client(database) as client:
+        walq.configure(client)
+        yield client
+
+
+@pytest.fixture
+def project(tmp_path, database):
+    project = Project(tmp_path, database)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def sqlite_project(tmp_path):
+    """For what only a SQLite file can show, or what no backend bears on."""
+    project = Project(tmp_path, str(tmp_path / "queue.db"))
+    yield project
+    project.close()
