@@ -1,6 +1,7 @@
 """A worker's dealings with storage: one transaction records its last outcomes and claims its next jobs.
 
 Claims size themselves to about BUDGET seconds of work, by each task's recent run times, starting from one job.
+Where a busy lock or a slow disk makes the transaction itself dear, they grow towards MOST_BUDGET.
 Outcomes stay here, and on the scoreboard, until a transaction has taken them.
 """
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 BUDGET = 0.005
+MOST_BUDGET = 0.025
 START_SOON = 0.035
 """A job that waits behind others starts this soon after its claim, or goes back."""
 START_AT_ONCE = 1.0
@@ -44,6 +46,7 @@ class Claims:
         self._epoch = 0.0
         self._costs = dict.fromkeys(engine.handlers, _UNKNOWN_COST)
         self._limit = 1
+        self._overhead = 0.0
         self._rate_slack = _RATE_SLACK
         self._last_queue = ""
         self._tokens = random.Random()
@@ -106,7 +109,7 @@ class Claims:
             costs={task: cost for task, cost in self._costs.items() if task not in barred} if barred else self._costs,
             limit=limit,
             width=min(width, limit),
-            budget=BUDGET * pool.concurrency,
+            budget=min(max(BUDGET, 5 * self._overhead), MOST_BUDGET) * pool.concurrency,
             queues=pool.queues,
             strict=pool.order == "strict",
             last_queue=self._last_queue,
@@ -134,6 +137,7 @@ class Claims:
         finally:
             slot.exchanging = False
         self._busy.ended()
+        self._overhead = 0.8 * self._overhead + 0.2 * min(clock() - began, 2 * MOST_BUDGET)
         if self.report or result.jobs:
             self._broken.ended()
         self.unsynced |= bool(self.report)
@@ -151,11 +155,12 @@ class Claims:
     def sync(self) -> None:
         """Make the recorded outcomes durable."""
         if self.unsynced:
-            self.unsynced = False
+            self.unsynced, began = False, clock()
             try:
                 self._storage.sync()
             except StorageError as error:
                 self._broken.failed(error)
+            self._overhead += 0.2 * min(clock() - began, 2 * MOST_BUDGET)
 
     def pause(self) -> float:
         """How long to wait after an exchange that failed."""

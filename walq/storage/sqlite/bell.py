@@ -1,28 +1,32 @@
 """Pushed wake-up: FIFOs in a folder beside the database, one for each queue that a pool names.
 
 A ring is one byte and a hint. It may be lost, which costs only the wait for the keeper's next look.
+One more FIFO says that the write lock is free, so that its waiters need not poll hard.
 """
 
 import os
+import select
 import stat
+import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from ..protocol import KEEPER
 
 _ANY = "any"
+_UNLOCKED = "unlocked"
 _FLAGS = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
 
 
+@lru_cache(256)
 def _name(queue: str) -> str:
     return "keeper" if queue == KEEPER else f"queue-{zlib.crc32(queue.encode()):08x}"
 
 
 class FifoListener:
     def __init__(self, fifos: Sequence[int]) -> None:
-        import select
-
         self._fifos = fifos
         self._epoll = select.epoll()
         for fifo in fifos:
@@ -67,6 +71,8 @@ class Bell:
         else:
             if create:
                 self._make(self._path, name)
+            elif not os.access(f"{self._path}-wake/{name}", os.F_OK):  # Much cheaper than a failed open.
+                return None
             try:
                 fifo = os.open(f"{self._path}-wake/{name}", _FLAGS)
             except OSError:
@@ -89,13 +95,37 @@ class Bell:
         with suppress(FileExistsError):
             os.mkfifo(f"{path}-wake/{name}", mode)
 
+    def _write(self, name: str) -> None:
+        if (fifo := self._fifo(name, create=False)) is not None:
+            try:  # noqa: SIM105
+                os.write(fifo, b".")
+            except BlockingIOError:
+                pass
+
     def ring(self, queue: str) -> None:
-        for name in (_name(queue),) if queue == KEEPER else (_ANY, _name(queue)):
-            if (fifo := self._fifo(name, create=False)) is not None:
-                try:  # noqa: SIM105
-                    os.write(fifo, b".")
-                except BlockingIOError:
-                    pass
+        if queue != KEEPER:
+            self._write(_ANY)
+        self._write(_name(queue))
+
+    def unlocked(self) -> None:
+        self._write(_UNLOCKED)
+
+    def await_unlock(self, seconds: float, eager: bool) -> None:
+        """Sleep until the lock is said to be free. Unless `eager`, leave it to whoever heard that first."""
+        deadline, fifo = time.monotonic() + seconds, None
+        with suppress(OSError):
+            fifo = self._fifo(_UNLOCKED, create=True)
+        if fifo is None or seconds < 0.001:  # poll() cannot wait for less.
+            time.sleep(seconds)
+            return
+        poll = select.poll()
+        poll.register(fifo, select.POLLIN)
+        while (left := deadline - time.monotonic()) > 0 and poll.poll(left * 1000):
+            with suppress(BlockingIOError):
+                os.read(fifo, 1 << 16)
+                return
+            if eager:
+                return
 
     def listen(self, queues: Sequence[str]) -> FifoListener:
         fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]

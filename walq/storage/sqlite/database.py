@@ -13,6 +13,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
@@ -25,6 +26,9 @@ from .borrowed import BorrowedDatabase
 from .files import Files, patiently
 from .pool import Pool
 from .session import SqliteSession, error_code, insert_one, translate
+
+_EAGER = 1.0
+"""A caller with this much patience gives up after it. Workers have less, and simply come back."""
 
 
 def _refuse_commit(action: int, *_: str | None) -> int:
@@ -40,6 +44,7 @@ class SqliteDatabase:
         self._clock = settings.clock or time.time
         self._pool = Pool(files.connect, files.release)
         self._bell = Bell(None if files.memory else files.path)
+        self._await_unlock = partial(self._bell.await_unlock, eager=True)
         self._version = 0
         self._last_checkpoint = (0, 0.0)
 
@@ -71,7 +76,7 @@ class SqliteDatabase:
 
     def _execute(self, connection: sqlite3.Connection, sql: str, patience: float = PATIENCE) -> sqlite3.Cursor:
         try:
-            return patiently(connection, sql, (), patience)
+            return patiently(connection, sql, (), patience, partial(self._bell.await_unlock, eager=patience >= _EAGER))
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
 
@@ -87,7 +92,10 @@ class SqliteDatabase:
                 self._roll_back(connection, error)
                 raise
             self._commit(connection, "COMMIT", ())
-            self._committed(connection, session.rings, durable)
+            self._committed(connection, session.rings)
+            self._bell.unlocked()
+            if durable:
+                self._sync()
         finally:
             self._pool.give_back(connection)
 
@@ -108,7 +116,8 @@ class SqliteDatabase:
         connection = self._pool.take()
         try:
             job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
-            self._committed(connection, (bell_for(row),), True)
+            self._committed(connection, (bell_for(row),))
+            self._sync()
         finally:
             self._pool.give_back(connection)
         return job_id or 0
@@ -121,23 +130,20 @@ class SqliteDatabase:
 
     def _commit(self, connection: sqlite3.Connection, sql: str, values: Sequence[Any]) -> sqlite3.Cursor:
         try:
-            return patiently(connection, sql, values, PATIENCE)
+            return patiently(connection, sql, values, PATIENCE, self._await_unlock)
         except sqlite3.Error as error:
             if error_code(error) == sqlite3.SQLITE_IOERR and error.sqlite_errorcode != sqlite3.SQLITE_IOERR_WRITE:
                 raise CommitUnknown(f"{self.location}: {error}; the write may or may not be stored") from error
             raise translate(error, self.location) from error
 
-    def _committed(self, connection: sqlite3.Connection, rings: Sequence[str] | set[str], durable: bool) -> None:
+    def _committed(self, connection: sqlite3.Connection, rings: Sequence[str] | set[str]) -> None:
         for queue in rings:
             self._bell.ring(queue)
-        if durable:
-            self._sync()
         files = self._files
         if files.wal and (size := files.wal.seek(0, os.SEEK_END)) > files.wal_limit:
             last_size, last_time = self._last_checkpoint
             # A reader can keep the WAL from being reset. Then try again only after some growth or time.
             if not last_size <= size < last_size + files.wal_limit / 16 or time.monotonic() > last_time + 1:
-                self._last_checkpoint = (size, time.monotonic())
                 self._checkpoint(connection, files.wal)
         else:
             self._last_checkpoint = (0, 0.0)
@@ -162,7 +168,8 @@ class SqliteDatabase:
             if (other := self._pool.try_take()) is None:
                 return
             try:
-                patiently(locker, "BEGIN IMMEDIATE", (), 0.002)
+                patiently(locker, "BEGIN IMMEDIATE", (), 0.001)
+                self._last_checkpoint = (wal.seek(0, os.SEEK_END), time.monotonic())
                 for _ in range(3):
                     if wal.seek(0, os.SEEK_END) <= self._files.wal_limit:
                         break
@@ -199,14 +206,14 @@ class SqliteDatabase:
     def backup(self, path: str) -> None:
         if os.path.lexists(path):
             raise StorageError(f"{path} already exists; a backup never overwrites a file")
-        partial = f"{os.path.abspath(path)}.{os.getpid()}.partial"
-        schema.prepare_file(partial, create=True)
+        unfinished = f"{os.path.abspath(path)}.{os.getpid()}.partial"
+        schema.prepare_file(unfinished, create=True)
         try:
-            with self.read() as session, closing(sqlite3.connect(partial)) as copy:
+            with self.read() as session, closing(sqlite3.connect(unfinished)) as copy:
                 session.connection.backup(copy)
-            os.rename(partial, path)
+            os.rename(unfinished, path)
         except sqlite3.Error as error:
             raise translate(error, path) from error
         finally:
             with suppress(FileNotFoundError):
-                os.unlink(partial)
+                os.unlink(unfinished)

@@ -6,7 +6,7 @@ import random
 import sqlite3
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import StorageError
@@ -22,14 +22,17 @@ _jitter = random.SystemRandom().random
 
 
 def _pause(waited: float) -> float:
-    """Newcomers back off, which keeps throughput up; whoever has waited long tries hard, and so never starves."""
-    if waited < 0.03:
-        return min(0.00005 + waited / 4, 0.004)
-    return 0.0005 if waited < 1 else 0.004
+    return min(0.00005 + waited / 2, 0.005) * (0.5 + _jitter())
 
 
-def patiently(connection: sqlite3.Connection, sql: str, values: Sequence[Any], patience: float) -> sqlite3.Cursor:
-    """SQLite's own busy handler starves old waiters, and some statements ignore it."""
+def patiently(
+    connection: sqlite3.Connection,
+    sql: str,
+    values: Sequence[Any],
+    patience: float,
+    sleep: Callable[[float], None] = time.sleep,
+) -> sqlite3.Cursor:
+    """SQLite's own busy handler backs off so far that it starves old waiters, and some statements ignore it."""
     began = 0.0
     while True:
         try:
@@ -39,7 +42,7 @@ def patiently(connection: sqlite3.Connection, sql: str, values: Sequence[Any], p
             began = began or now
             if error_code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or now - began >= patience:
                 raise
-        time.sleep(_pause(now - began) * (0.5 + _jitter()))
+        sleep(_pause(now - began))
 
 
 class Files:
