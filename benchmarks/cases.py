@@ -1,0 +1,137 @@
+"""What is compared with what, and the target for each comparison."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from . import features, measures
+from .handlers import await_10ms, noop, sleep_1ms
+from .systems import Workers
+from .trial import Trial
+
+METHOD = (
+    "Each job carries its number and 100 bytes of text. Drains are timed by the handlers, from the first job to the "
+    "last, with both sides logging warnings only unless the row says otherwise; each job must run exactly once. The "
+    "peer drains a shorter backlog than walq, so that its rounds stay short. Sides take turns; figures are medians."
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    """Each round has an empty queue, unless there is a `prepare`: that runs once, and the rounds share its queue."""
+
+    measure: Callable[[Trial[Any]], float]
+    prepare: Callable[[Trial[Any]], None] | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on walq's figure divided by the other side's or, with a `unit`, on walq's figure itself."""
+
+    bound: float
+    at_most: bool = False
+    unit: str = ""
+
+    def met(self, figure: float, ratio: float | None) -> bool:
+        value = figure if self.unit else ratio
+        return value is not None and (value <= self.bound if self.at_most else value >= self.bound)
+
+    def __str__(self) -> str:
+        return f"{'<=' if self.at_most else '>='} {self.bound:g}{f' {self.unit}' if self.unit else 'x'}"
+
+
+@dataclass(frozen=True)
+class Case:
+    """The `other` side is run by the peer or, with `against_itself`, by walq. `logged` is an extra row for walq."""
+
+    name: str
+    title: str
+    unit: str
+    target: Target
+    walq: Side
+    other: Side | None
+    logged: Side | None = None
+    against_itself: bool = False
+
+
+def _drain(workers: Workers, count: int) -> Side:
+    return Side(partial(measures.drain, workers=workers, count=count))
+
+
+def _race(name: str, title: str, times: float, workers: Workers, count: int, peer_count: int) -> Case:
+    logged = _drain(workers._replace(quiet=False), count // 2)
+    return Case(name, title, "jobs/s", Target(times), _drain(workers, count), _drain(workers, peer_count), logged)
+
+
+def _rate(name: str, title: str, times: float, walq: Side, peer: Side) -> Case:
+    return Case(name, title, "jobs/s", Target(times), walq, peer)
+
+
+def _cost(name: str, title: str, unit: str, target: Target, measure: Callable[[Trial[Any]], float]) -> Case:
+    return Case(name, title, unit, target, Side(measure), Side(measure))
+
+
+def _beside(name: str, title: str, million: Callable[[Trial[Any]], None]) -> Case:
+    alone = _drain(Workers(noop, 2), 20_000)
+    target = Target(1 / 1.25)
+    title = f"20,000 jobs beside a million {title}"
+    return Case(name, title, "jobs/s", target, Side(alone.measure, million), alone, against_itself=True)
+
+
+_PLAIN_DRAIN = _drain(Workers(noop, 2), 8_000)
+_ENQUEUE = Side(partial(measures.enqueue, count=5_000))
+_THREADS = Workers(sleep_1ms, 1, concurrency=8)
+_NO_MORE = Target(1, at_most=True)
+
+CASES = [
+    _race("drain-2", "no-op jobs, 2 processes", 10, Workers(noop, 2), 100_000, 10_000),
+    _race("drain-16", "no-op jobs, 16 processes", 10, Workers(noop, 16), 100_000, 10_000),
+    _race("sleep-32", "1 ms jobs, 32 processes", 5, Workers(sleep_1ms, 32), 40_000, 6_000),
+    _rate("enqueue", "single enqueue", 1.3, _ENQUEUE, _ENQUEUE),
+    _rate(
+        "enqueue-many",
+        "enqueue_many of 1,000 (peer: single enqueue)",
+        20,
+        Side(partial(features.enqueue_many, count=100_000)),
+        _ENQUEUE,
+    ),
+    _cost("latency", "enqueue to start, idle pool", "ms", Target(2, True, "ms"), partial(measures.latency, count=30)),
+    _cost("recovery", "killed worker to its job running again", "ms", Target(10, True, "ms"), measures.recovery),
+    _cost("idle-cpu", "CPU, 4 idle workers", "%", _NO_MORE, measures.idle_cpu),
+    _cost("idle-memory", "PSS, 4 idle workers", "MB", _NO_MORE, measures.idle_memory),
+    _beside("future", "due later, at a higher priority", features.million_future),
+    _beside("paused", "in a paused queue", features.million_paused),
+    _beside("finished", "finished", features.million_finished),
+    _beside("full-group", "in one full group", features.million_in_full_group),
+    _rate(
+        "groups",
+        "no-op jobs in 10,000 groups of limit 1 (peer: plain)",
+        3,
+        Side(partial(features.drain_groups, count=30_000, groups=10_000)),
+        _PLAIN_DRAIN,
+    ),
+    _rate(
+        "unique",
+        "no-op jobs with unique keys (peer: plain)",
+        3,
+        Side(partial(features.drain_unique, count=30_000)),
+        _PLAIN_DRAIN,
+    ),
+    _rate(
+        "async",
+        "10 ms async jobs, 2 processes of 500 (peer: no-op)",
+        3,
+        _drain(Workers(await_10ms, 2, concurrency=500), 30_000),
+        _PLAIN_DRAIN,
+    ),
+    _rate("threads", "1 ms jobs, 8 threads", 2, _drain(_THREADS, 8_000), _drain(_THREADS, 4_000)),
+    Case(
+        "stats",
+        "walq stats on a million jobs",
+        "s",
+        Target(0.3, True, "s"),
+        Side(features.stats, features.million_pending),
+        None,
+    ),
+]

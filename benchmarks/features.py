@@ -1,0 +1,72 @@
+"""Measurements of what only walq has, and the million jobs that some are made beside."""
+
+import subprocess
+import time
+
+from .handlers import CAPACITY, PAYLOAD, noop, stall
+from .measures import drain, drain_filled
+from .systems import Workers, script
+from .systems.walq_sqlite import Walq
+from .trial import Invalid, Trial
+
+MILLION = 1_000_000
+# Numbered apart from the timed jobs, so that the ledger shows any of them that runs.
+_BYSTANDERS = range(CAPACITY - MILLION, CAPACITY)
+_TWO = Workers(noop, 2)
+
+
+def enqueue_many(trial: Trial[Walq], count: int) -> float:
+    """Jobs a second in batches of 1,000, checking and encoding the arguments included."""
+    trial.system.fill(noop, range(1))  # Connects.
+    start = time.monotonic()
+    trial.system.fill(noop, range(count))
+    seconds = time.monotonic() - start
+    trial.check_unfinished(count + 1)
+    return count / seconds
+
+
+def drain_groups(trial: Trial[Walq], count: int, groups: int) -> float:
+    trial.system.fill_each(noop, range(count), lambda number: {"group": f"g{number % groups}", "group_limit": 1})
+    return drain_filled(trial, _TWO, count)
+
+
+def drain_unique(trial: Trial[Walq], count: int) -> float:
+    trial.system.fill_each(noop, range(count), lambda number: {"unique": f"key-{number}"})
+    return drain_filled(trial, _TWO, count)
+
+
+def stats(trial: Trial[Walq]) -> float:
+    """Seconds that the whole `walq stats` command takes."""
+    command = [script("walq"), "--config", trial.system.config(_TWO, "app_noop"), "stats"]
+    start = time.monotonic()
+    done = subprocess.run(command, capture_output=True, text=True)
+    seconds = time.monotonic() - start
+    if done.returncode or str(MILLION) not in done.stdout.replace(",", ""):
+        raise Invalid(f"walq stats did not count a million jobs\n{done.stdout}{done.stderr}")
+    return seconds
+
+
+def million_pending(trial: Trial[Walq]) -> None:
+    trial.system.fill(noop, _BYSTANDERS)
+
+
+def million_future(trial: Trial[Walq]) -> None:
+    trial.system.fill(noop, _BYSTANDERS, delay="1d", priority=10)
+
+
+def million_paused(trial: Trial[Walq]) -> None:
+    trial.system.client.pause(queue="paused")
+    trial.system.fill(noop, _BYSTANDERS, queue="paused")
+
+
+def million_finished(trial: Trial[Walq]) -> None:
+    trial.system.more_config = 'retention.completed.count = "unlimited"\n'
+    drain(trial, _TWO, MILLION)
+
+
+def million_in_full_group(trial: Trial[Walq]) -> None:
+    """A second supervisor, which knows no other task, runs the job that holds the group's only slot."""
+    trial.system.enqueuer(stall, group="full")(0, PAYLOAD)
+    holder = trial.stack.enter_context(trial.start(Workers(stall, 1)))
+    holder.until(lambda: trial.ledger.all_ran(1))
+    trial.system.fill(noop, _BYSTANDERS, group="full")

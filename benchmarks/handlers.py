@@ -1,0 +1,65 @@
+"""The jobs that every system runs, and the shared memory in which they leave their mark.
+
+Workers import this, so it imports almost nothing: their memory is among the things measured.
+"""
+
+import mmap
+import os
+from time import monotonic, sleep
+
+CAPACITY = 1 << 20
+PAYLOAD = "x" * 100
+
+
+class Ledger:
+    """For each job number: how often it ran, when it last did, and for `stall` in which process."""
+
+    SIZE = 13 * CAPACITY
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with open(path, "r+b") as file:
+            self.memory = mmap.mmap(file.fileno(), self.SIZE)
+        view = memoryview(self.memory)
+        self.runs = view[:CAPACITY]
+        self.times = view[CAPACITY : 9 * CAPACITY].cast("d")
+        self.pids = view[9 * CAPACITY :].cast("i")
+
+    def all_ran(self, count: int) -> bool:
+        return self.memory.find(b"\0", 0, count) < 0
+
+    def clear(self) -> None:
+        self.runs[:] = bytes(CAPACITY)
+
+
+ledger: Ledger
+
+
+def attach(path: str) -> None:
+    global ledger
+    ledger = Ledger(path)
+
+
+def noop(number: int, payload: str) -> None:
+    ledger.times[number] = monotonic()
+    ledger.runs[number] += 1
+
+
+def sleep_1ms(number: int, payload: str) -> None:
+    sleep(0.001)
+    noop(number, payload)
+
+
+async def await_10ms(number: int, payload: str) -> None:
+    import asyncio
+
+    await asyncio.sleep(0.01)
+    noop(number, payload)
+
+
+def stall(number: int, payload: str) -> None:
+    """Hang on the first run, until killed."""
+    ledger.pids[number] = os.getpid()
+    noop(number, payload)
+    if ledger.runs[number] == 1:
+        sleep(3600)

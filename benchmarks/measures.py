@@ -1,0 +1,117 @@
+"""Measurements that any system can be put through. Each takes a trial and returns one number."""
+
+import math
+import os
+import random
+import signal
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .handlers import PAYLOAD, noop, stall
+from .systems import Workers
+from .trial import Running, Trial
+
+IDLE_WORKERS = 4
+RERUN_PATIENCE = 1.5
+
+
+def drain(trial: Trial[Any], workers: Workers, count: int) -> float:
+    trial.system.fill(workers.handler, range(count))
+    return drain_filled(trial, workers, count)
+
+
+def drain_filled(trial: Trial[Any], workers: Workers, count: int) -> float:
+    """Jobs a second, from the end of the first handler to the end of the last."""
+    others = trial.system.unfinished() - count
+    trial.ledger.clear()
+    with trial.start(workers) as running:
+        running.until(lambda: trial.ledger.all_ran(count))
+        running.stop()
+    trial.check_ran(count)
+    trial.check_unfinished(others)
+    times = trial.ledger.times[:count]
+    return (count - 1) / (max(times) - min(times))
+
+
+def enqueue(trial: Trial[Any], count: int) -> float:
+    """Jobs a second, one call and one commit each."""
+    store = trial.system.enqueuer(noop)
+    store(count, PAYLOAD)  # Connects.
+    start = time.monotonic()
+    for number in range(count):
+        store(number, PAYLOAD)
+    seconds = time.monotonic() - start
+    trial.check_unfinished(count + 1)
+    return count / seconds
+
+
+@contextmanager
+def _idle(trial: Trial[Any], eager: bool, settle: float) -> Iterator[Running]:
+    """Workers that have run job 0, and then had nothing to do for `settle` seconds."""
+    trial.system.fill(noop, range(1))
+    with trial.start(Workers(noop, IDLE_WORKERS, eager=eager)) as running:
+        running.until(lambda: trial.ledger.all_ran(1))
+        time.sleep(settle)
+        yield running
+        running.stop()
+
+
+def latency(trial: Trial[Any], count: int) -> float:
+    """The median of the milliseconds from calling enqueue to the handler's first line."""
+    store, gaps, waits = trial.system.enqueuer(noop), random.Random(0), []
+    with _idle(trial, eager=True, settle=0.5) as running:
+        for number in range(1, count + 1):
+            start = time.monotonic()
+            store(number, PAYLOAD)
+            time.sleep(gaps.uniform(0.02, 0.04))  # Uneven, so as not to keep step with anyone's polling.
+            running.until(partial(trial.ledger.all_ran, number + 1))
+            waits.append(trial.ledger.times[number] - start)
+    trial.check_ran(count + 1)
+    return 1000 * statistics.median(waits)
+
+
+def recovery(trial: Trial[Any]) -> float:
+    """The median of the milliseconds from SIGKILL of a worker to its job running again; infinite if it does not."""
+    store, ledger, waits = trial.system.enqueuer(stall), trial.ledger, []
+    kills = IDLE_WORKERS - 1  # So one is idle, however slowly the dead are replaced.
+    with trial.start(Workers(stall, IDLE_WORKERS)) as running:
+        for number in range(kills):
+            store(number, PAYLOAD)
+            running.until(partial(ledger.all_ran, number + 1))
+            time.sleep(0.5)
+            start = time.monotonic()
+            os.kill(ledger.pids[number], signal.SIGKILL)
+            if not running.within(RERUN_PATIENCE, lambda: 1 not in ledger.runs[:kills]):
+                return math.inf
+            waits.append(ledger.times[number] - start)
+    trial.check_ran(kills, times=2)
+    return 1000 * statistics.median(waits)
+
+
+def _cpu_seconds(tree: list[psutil.Process]) -> float:
+    # psutil's times come in 10 ms ticks, which is more than an idle pool uses in the whole window.
+    threads = [path for process in tree for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")]
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
+def idle_cpu(trial: Trial[Any]) -> float:
+    """Per cent of one core, over the whole process tree."""
+    window = 3.0
+    with _idle(trial, eager=False, settle=1.5) as running:
+        tree = running.tree()
+        before = _cpu_seconds(tree)
+        time.sleep(window)
+        return 100 * (_cpu_seconds(tree) - before) / window
+
+
+def idle_memory(trial: Trial[Any]) -> float:
+    """Megabytes of proportional set size, over the whole process tree."""
+    with _idle(trial, eager=False, settle=0.7) as running:
+        return sum(process.memory_full_info().pss for process in running.tree()) / 1e6

@@ -1,0 +1,125 @@
+"""One system in a folder of its own: starting its workers, and checking what they did."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import psutil
+
+from .handlers import CAPACITY, Ledger
+from .systems import System, Workers
+
+S = TypeVar("S", bound=System)
+
+_ROOT = Path(__file__).resolve().parent.parent
+_PATIENCE = 120.0
+_MODULE = """\
+from benchmarks import handlers
+from {system} import SYSTEM
+
+handlers.attach({ledger!r})
+app = SYSTEM({folder!r}).declare(handlers.{handler})
+"""
+
+
+class Invalid(Exception):
+    """The work was not done properly, so its speed means nothing."""
+
+
+class Running:
+    """A worker command and its descendants."""
+
+    def __init__(self, command: list[str], folder: Path, log: Path) -> None:
+        self._log = log
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, _ROOT)))},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def tree(self) -> list[psutil.Process]:
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if self._process.poll() is not None:
+                raise self._invalid(f"the workers exited with status {self._process.returncode}")
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
+
+    def until(self, condition: Callable[[], object]) -> None:
+        if not self.within(_PATIENCE, condition):
+            raise self._invalid(f"some jobs had not run after {_PATIENCE:.0f} s")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        try:
+            status = self._process.wait(_PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise self._invalid("the workers did not stop") from None
+        if status:
+            raise self._invalid(f"the workers stopped with status {status}")
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            for process in self.tree():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.wait()
+
+    def _invalid(self, problem: str) -> Invalid:
+        return Invalid(f"{problem}\n{self._log.read_text(errors='replace')[-2000:]}".rstrip())
+
+
+class Trial(Generic[S]):
+    """Whatever is put on `stack` ends with the trial."""
+
+    def __init__(self, kind: type[S], parent: Path, stack: ExitStack) -> None:
+        self.stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent))).resolve()
+        # In memory, so that the ledger adds nothing to the disk's syncs.
+        file = stack.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="walq-bench-"))  # noqa: SIM115
+        file.truncate(Ledger.SIZE)
+        self.ledger = Ledger(file.name)
+        self.system = kind(str(self.folder))
+        stack.callback(self.system.close)
+
+    @contextmanager
+    def start(self, workers: Workers) -> Iterator[Running]:
+        handler = workers.handler.__name__
+        module = f"app_{handler}"
+        source = _MODULE.format(
+            system=type(self.system).__module__, ledger=self.ledger.path, folder=str(self.folder), handler=handler
+        )
+        (self.folder / f"{module}.py").write_text(source)
+        running = Running(self.system.command(workers, module), self.folder, self.folder / f"{module}.log")
+        try:
+            yield running
+        finally:
+            running.kill()
+
+    def check_ran(self, count: int, times: int = 1) -> None:
+        """The first `count` jobs ran exactly `times` each, and no other job ran."""
+        expected = bytes([times]) * count + bytes(CAPACITY - count)
+        if (runs := self.ledger.runs.tobytes()) != expected:
+            wrong = [number for number in range(CAPACITY) if runs[number] != expected[number]]
+            first = wrong[0]
+            raise Invalid(f"job {first} ran {runs[first]} times, not {expected[first]}; {len(wrong)} such in all")
+
+    def check_unfinished(self, expected: int) -> None:
+        if (found := self.system.unfinished()) != expected:
+            raise Invalid(f"the queue holds {found} unfinished jobs, not {expected}")
