@@ -1,1 +1,22 @@
 """Help for testing programs that use walq, and storages that walq can use."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .conformance import StorageConformance
+
+__all__ = ["StorageConformance"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on demand, because only the conformance suite needs pytest.
+        if name != "StorageConformance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import pytest
+
+        pytest.register_assert_rewrite(f"{__name__}.conformance")
+        from .conformance import StorageConformance
+
+        globals()[name] = StorageConformance
+        return StorageConformance

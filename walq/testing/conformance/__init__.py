@@ -1,0 +1,40 @@
+"""The checks that every Storage must pass, made through the protocol alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import pytest
+
+from ...storage import Settings, Storage
+from .claims import ClaimChecks
+from .concurrency import ConcurrencyChecks
+from .housekeeping import HousekeepingChecks
+from .jobs import JobChecks
+from .limits import LimitChecks
+from .parents import ParentChecks
+from .rig import Clock, Rig
+from .unique import UniqueChecks
+from .workers import WorkerChecks
+
+
+class StorageConformance(
+    JobChecks, ClaimChecks, LimitChecks, UniqueChecks, ParentChecks, WorkerChecks, HousekeepingChecks, ConcurrencyChecks
+):
+    """Subclass this under a name that pytest collects, and override the `open_storage` fixture:
+
+    class TestMyStorage(StorageConformance):
+        @pytest.fixture
+        def open_storage(self, tmp_path):
+            return lambda settings: MyStorage(tmp_path / "queue", settings)
+    """
+
+    @pytest.fixture
+    def open_storage(self) -> Callable[[Settings], Storage]:
+        """A function that opens an empty storage. It is called once a test, and `settings.clock` must be its time."""
+        raise NotImplementedError(f"{type(self).__name__} must override the open_storage fixture")
+
+    @pytest.fixture
+    def rig(self, open_storage: Callable[[Settings], Storage]) -> Iterator[Rig]:
+        clock = Clock()
+        with closing(open_storage(Settings(clock=clock))) as storage:
+            yield Rig(storage, clock)

@@ -1,0 +1,119 @@
+"""A storage under test, with a clock that stands still and short ways to enqueue, claim and settle."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from ...storage import Storage
+from ...storage.records import (
+    Exchange,
+    Failure,
+    JobRecord,
+    NewJob,
+    Outcome,
+    Placement,
+    Report,
+    Request,
+    State,
+    Streak,
+    WorkerInfo,
+)
+
+START = 1_800_000_000.0
+"""On the hour, so that tally periods begin with the test."""
+WORKER = 1
+PATIENCE = 30.0
+TASKS = ("a", "b")
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = START
+
+    def __call__(self) -> float:
+        return self.now
+
+
+def job(task: str = "a", **options: Any) -> NewJob:
+    """A new job from the fields of NewJob and of Placement together."""
+    own = {name: options.pop(name) for name in NewJob.__struct_fields__ if name in options}
+    return NewJob(Placement(task, **options), **own)
+
+
+class Rig:
+    def __init__(self, storage: Storage, clock: Clock) -> None:
+        self.storage, self.clock = storage, clock
+        self.tokens: dict[int, int] = {}
+        """The latest token of each job that was claimed."""
+        self._next_token = count(2**40)
+        storage.register(WorkerInfo(WORKER, lease=30), START, {})
+
+    def add(self, task: str = "a", **options: Any) -> int:
+        return self.storage.insert([job(task, **options)]).ids[0]
+
+    def add_many(self, jobs: int, task: str = "a", **options: Any) -> list[int]:
+        return list(self.storage.insert([job(task, **options)] * jobs).ids)
+
+    def get(self, job_id: int) -> JobRecord:
+        (record,) = self.storage.get([job_id])
+        return record
+
+    def states(self, *ids: int) -> list[str]:
+        """In the order given, with "gone" for a job that does not exist."""
+        found = {record.id: record.state.value for record in self.storage.get(ids)}
+        return [found.get(job_id, "gone") for job_id in ids]
+
+    def tick(self, seconds: float) -> None:
+        """Let time pass, and do what a keeper would about due times."""
+        self.clock.now += seconds
+        while (more_at := self.storage.advance()) is not None and more_at <= self.clock.now:
+            pass
+
+    def ask(self, limit: int = 1, worker: int = WORKER, report: Report | None = None, **fields: Any) -> Exchange:
+        """Claim as a worker that can start `limit` jobs at once, unless the request's `fields` say otherwise."""
+        fields = {"costs": dict.fromkeys(TASKS, 0.0), "width": limit} | fields
+        request = Request(next(self._next_token), limit=limit, **fields)
+        result = self.storage.exchange(worker, report or Report(), request, PATIENCE)
+        self.tokens.update({claimed.id: request.token for claimed in result.jobs})
+        return result
+
+    def claim(self, limit: int = 1, **fields: Any) -> list[int]:
+        return [claimed.id for claimed in self.ask(limit, **fields).jobs]
+
+    def report(self, *ends: Outcome | Streak) -> dict[int, State]:
+        streaks = [end for end in ends if isinstance(end, Streak)]
+        outcomes = [end for end in ends if isinstance(end, Outcome)]
+        return self.storage.exchange(WORKER, Report(streaks, outcomes), None, PATIENCE).settled
+
+    def outcome(self, job_id: int, state: State, **fields: Any) -> Outcome:
+        """The end of an attempt that began and ended just now."""
+        fields = {"started": self.clock.now, "finished": self.clock.now, "attempted": True} | fields
+        return Outcome(job_id, self.tokens[job_id], state, **fields)
+
+    def streak(self, ids: Sequence[int], results: dict[int, str] | None = None) -> Streak:
+        first, now = self.get(ids[0]), self.clock.now
+        return Streak(self.tokens[first.id], first.queue, first.task, now, now, list(ids), results or {})
+
+    def complete(self, *ids: int) -> None:
+        self.report(*(self.streak([job_id]) for job_id in ids))
+
+    def fail(self, job_id: int, cause: str = "ValueError: no") -> None:
+        self.report(self.outcome(job_id, State.FAILED, failure=Failure(self.clock.now, 1, "error", cause)))
+
+    def hand_back(self, *ids: int) -> None:
+        self.report(*(Outcome(job_id, self.tokens[job_id], State.PENDING) for job_id in ids))
+
+    def ended(self, state: State, task: str = "a", **options: Any) -> int:
+        """Add a job and bring it to a finished state. No other job of its queue may be pending."""
+        job_id = self.add(task, **options)
+        assert self.claim(queues=[options.get("queue", "default")]) == [job_id]
+        self.report(self.outcome(job_id, state))
+        return job_id
+
+    def drain(self, limit: int = 1, **fields: Any) -> list[int]:
+        """Claim and complete until nothing is given, and return the ids in the order given."""
+        order: list[int] = []
+        while ids := self.claim(limit, **fields):
+            self.complete(*ids)
+            order += ids
+        return order

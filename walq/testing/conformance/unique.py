@@ -1,0 +1,92 @@
+"""Unique keys, their three scopes, and debounce."""
+
+import json
+from typing import Any
+
+import pytest
+
+from ...storage.records import FINISHED, WAITING, State
+from .rig import START, Rig, job
+
+DEBOUNCED: dict[str, Any] = {"unique": "u", "unique_while": "waiting", "debounce": True}
+
+
+class UniqueChecks:
+    def test_a_duplicate_is_answered_with_the_first_job(self, rig: Rig) -> None:
+        first = rig.add(unique="u", args='{"n":1}')
+        again = rig.storage.insert([job(unique="u", args='{"n":2}', priority=5)])
+        assert (list(again.ids), again.duplicates) == ([first], {0})
+        assert again.records[0] == rig.get(first)
+        assert (again.records[0].args, again.records[0].priority) == ('{"n":1}', 0)
+
+    def test_keys_are_per_task_and_hold_within_one_insert(self, rig: Rig) -> None:
+        inserted = rig.storage.insert([job(unique="u"), job("b", unique="u"), job(), job(unique="u", queue="q"), job()])
+        assert (inserted.duplicates, inserted.ids[3]) == ({3}, inserted.ids[0])
+        assert rig.drain() == sorted(set(inserted.ids))
+
+    @pytest.mark.parametrize("end", FINISHED)
+    @pytest.mark.parametrize(("scope", "stages"), [("waiting", 1), ("unfinished", 3), ("kept", 4)])
+    def test_a_key_is_held_for_its_scope(self, rig: Rig, scope: str, stages: int, end: State) -> None:
+        def is_held() -> bool:
+            twin = rig.add(unique="u", unique_while=scope)
+            return twin == first or not rig.storage.delete([twin], WAITING)
+
+        first = rig.add(unique="u", unique_while=scope)
+        held = [is_held()]
+        rig.claim()
+        held.append(is_held())
+        rig.report(rig.outcome(first, State.PENDING))
+        held.append(is_held())
+        rig.claim()
+        rig.report(rig.streak([first]) if end == State.COMPLETED else rig.outcome(first, end))
+        held.append(is_held())
+        rig.storage.delete([first], FINISHED)
+        held.append(is_held())
+        assert held == [True] * stages + [False] * (5 - stages)
+
+    def test_a_job_that_never_ran_frees_its_key(self, rig: Rig) -> None:
+        cancelled, expired = rig.add(unique="c"), rig.add(unique="e", ttl=1)
+        rig.storage.cancel([cancelled])
+        rig.tick(1)
+        assert rig.states(cancelled, expired) == ["cancelled", "expired"]
+        assert not rig.storage.insert([job(unique="c"), job(unique="e")]).duplicates
+
+    def test_retry_takes_the_key_back_or_leaves_the_job(self, rig: Rig) -> None:
+        dead = [rig.ended(State.FAILED, unique="u") for _ in range(2)]
+        twin = rig.add(unique="u")
+        assert rig.storage.retry(dead) == 0
+        assert rig.drain() == [twin]
+        assert rig.storage.retry(dead) == 1
+        assert rig.states(*dead) == ["pending", "failed"]
+        assert rig.add(unique="u") == dead[0]
+
+    def test_a_running_job_can_go_back_beside_its_waiting_twin(self, rig: Rig) -> None:
+        first = rig.add(unique="u", unique_while="waiting")
+        rig.claim()
+        twin = rig.add(unique="u", unique_while="waiting")
+        rig.hand_back(first)
+        assert rig.add(unique="u", unique_while="waiting") == twin
+        assert rig.drain() == [first, twin]
+
+    def test_debounce_replaces_the_arguments_and_pushes_the_start_back(self, rig: Rig) -> None:
+        first = rig.add(**DEBOUNCED, delay=5)
+        for args in (json.dumps({"text": "x" * 50_000}), '{"n":2}', json.dumps({"text": "y" * 50_000})):
+            rig.tick(4)
+            again = rig.storage.insert([job(**DEBOUNCED, delay=5, args=args)])
+            assert (list(again.ids), again.duplicates) == ([first], {0})
+            assert (again.records[0].args, again.records[0].due) == (args, rig.clock.now + 5)
+            assert rig.claim() == []
+        rig.tick(5)
+        assert [(claimed.id, claimed.args, claimed.due) for claimed in rig.ask().jobs] == [(first, args, START + 17)]
+        assert rig.add(**DEBOUNCED) != first
+
+    def test_the_last_of_one_insert_wins_a_debounce(self, rig: Rig) -> None:
+        (only,) = set(rig.storage.insert([job(**DEBOUNCED, args=f'{{"n":{n}}}') for n in range(3)]).ids)
+        assert rig.get(only).args == '{"n":2}'
+
+    def test_debounce_leaves_a_running_holder_as_it_is(self, rig: Rig) -> None:
+        args = json.dumps({"text": "x" * 50_000})
+        holder = rig.add(unique="u", args=args)
+        rig.claim()
+        assert rig.add(**DEBOUNCED) == holder
+        assert (rig.get(holder).state, rig.get(holder).args == args) == (State.RUNNING, True)

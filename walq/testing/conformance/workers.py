@@ -1,0 +1,149 @@
+"""Leases, the catalog, a handler's transaction, and wake-ups."""
+
+import select
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from ...errors import LeaseLost
+from ...storage import KEEPER, Listener
+from ...storage.records import Held, State, WorkerInfo, WorkerRecord
+from .rig import PATIENCE, START, WORKER, Rig, job
+
+
+def _record(rig: Rig, worker: int = WORKER) -> WorkerRecord:
+    (record,) = [record for record in rig.storage.workers() if record.info.id == worker]
+    return record
+
+
+def _hears(listener: Listener) -> bool:
+    return bool(select.select([listener], [], [], PATIENCE)[0]) and listener.clear()
+
+
+class WorkerChecks:
+    def test_a_worker_is_listed_as_it_was_last_described(self, rig: Rig) -> None:
+        info = WorkerInfo(2**60, 5.0, host="h", pid=7, queues=("q",), tasks=("a",))
+        rig.storage.register(info, START, {})
+        assert (_record(rig, info.id).info, _record(rig, info.id).seen_at) == (info, START)
+        retiring = replace(info, retiring=True, unmet=("network",))
+        rig.storage.update_worker(retiring)
+        rig.storage.update_worker(WorkerInfo(3, 5.0))
+        assert {record.info for record in rig.storage.workers()} == {WorkerInfo(WORKER, 30), retiring}
+
+    def test_heartbeats_and_claims_renew_a_lease(self, rig: Rig) -> None:
+        rig.storage.register(WorkerInfo(2, 5.0), START, {})
+        first, bystander = _record(rig), _record(rig, 2)
+        rig.clock.now += 1
+        rig.storage.heartbeat([WORKER, 99], 1234, PATIENCE)
+        second = _record(rig)
+        rig.clock.now += 1
+        rig.add(), rig.claim()
+        third = _record(rig)
+        assert first.beat < second.beat < third.beat
+        assert (second.seen_at, second.keeper_pid, third.seen_at) == (START + 1, 1234, START + 2)
+        assert set(rig.storage.workers()) == {third, bystander}
+
+    def test_the_latest_boot_decides_the_catalog(self, rig: Rig) -> None:
+        rig.storage.register(WorkerInfo(2, 5.0), START - 5, {"a": '"old"', "b": '"old"'})
+        rig.storage.register(WorkerInfo(3, 5.0), START, {"a": '"new"'})
+        rig.storage.register(WorkerInfo(4, 5.0), START - 5, {"a": '"old"', "c": '"old"'})
+        assert rig.storage.catalog() == {"a": '"new"', "b": '"old"', "c": '"old"'}
+
+    def test_held_lists_one_workers_jobs(self, rig: Rig) -> None:
+        rig.storage.register(WorkerInfo(2, 5.0), START, {})
+        mine, _ = rig.add_many(2, meta='{"m":1}')
+        rig.claim(), rig.claim(worker=2)
+        rig.storage.cancel([mine])
+        assert rig.storage.held(WORKER) == [
+            Held(mine, rig.tokens[mine], "default", "a", 0, 0, False, True, START, '{"m":1}')
+        ]
+
+    def test_eviction_records_outcomes_and_hands_back_the_rest(self, rig: Rig) -> None:
+        rig.storage.register(WorkerInfo(2, 5.0), START, {})
+        ids = done, crashed, unstarted, _ = rig.add_many(4, group="g", group_limit=4)
+        rig.claim(3, worker=2), rig.claim()
+        outcomes = [
+            rig.outcome(done, State.COMPLETED, result="1"),
+            rig.outcome(crashed, State.FAILED, attempted=False, crashed=True),
+        ]
+        settled = rig.storage.evict(2, None, outcomes, lost=True)
+        assert settled == {done: State.COMPLETED, crashed: State.FAILED, unstarted: State.PENDING}
+        assert rig.states(*ids) == ["completed", "failed", "pending", "running"]
+        assert [(r.attempts, r.crashes) for r in rig.storage.get(ids[:3])] == [(1, 0), (0, 1), (0, 0)]
+        assert rig.storage.evict(2, None, outcomes, lost=True) == {}
+        assert sum(t.runs for t in rig.storage.tallies(0, 60) if t.outcome == "worker_lost") == 1
+        refused = rig.ask(worker=2)
+        assert (refused.evicted, refused.jobs, rig.storage.held(2)) == (True, [], [])
+        assert rig.claim() == [unstarted]
+
+    def test_a_worker_that_has_shown_life_since_is_not_evicted(self, rig: Rig) -> None:
+        job_id = rig.add()
+        rig.claim()
+        seen = _record(rig).beat
+        rig.storage.heartbeat([WORKER], 1, PATIENCE)
+        assert rig.storage.evict(WORKER, seen, [rig.outcome(job_id, State.FAILED)], lost=True) is None
+        assert rig.states(job_id) == ["running"]
+        assert rig.storage.evict(WORKER, _record(rig).beat, [], lost=False) == {job_id: State.PENDING}
+        assert (rig.storage.workers(), rig.storage.tallies(0, 60)) == ([], [])
+
+    @pytest.mark.parametrize("later", ["failure", "eviction", "cancel"])
+    def test_a_committed_transaction_completes_the_job_whatever_follows(self, rig: Rig, later: str) -> None:
+        job_id = rig.add()
+        rig.claim()
+        with rig.storage.transaction(job_id, rig.tokens[job_id]) as connection:
+            (follower,) = rig.storage.on(connection).insert([job()]).ids
+        if later == "cancel":
+            rig.storage.cancel([job_id])
+        if later == "eviction":
+            rig.storage.evict(WORKER, None, [], lost=True)
+        else:
+            rig.fail(job_id)
+        assert rig.states(job_id, follower) == ["completed", "pending"]
+
+    def test_a_transaction_that_raises_leaves_nothing(self, rig: Rig) -> None:
+        job_id = rig.add()
+        rig.claim()
+        with pytest.raises(ZeroDivisionError), rig.storage.transaction(job_id, rig.tokens[job_id]) as connection:
+            borrowed = rig.storage.on(connection)
+            assert len(borrowed.get(borrowed.insert([job(group="g")]).ids)) == 1
+            borrowed.close()
+            raise ZeroDivisionError
+        rig.fail(job_id)
+        assert [(count.state, count.jobs) for count in rig.storage.counts()] == [(State.FAILED, 1)]
+
+    def test_a_transaction_with_a_stale_token_is_rolled_back(self, rig: Rig) -> None:
+        job_id = rig.add()
+        rig.hand_back(*rig.claim())
+        stale = rig.tokens[job_id]
+        rig.claim()
+        with pytest.raises(LeaseLost), rig.storage.transaction(job_id, stale) as connection:
+            rig.storage.on(connection).insert([job()])
+        rig.fail(job_id)
+        assert [(count.state, count.jobs) for count in rig.storage.counts()] == [(State.FAILED, 1)]
+
+    @pytest.mark.parametrize(("queues", "rung"), [([], "q"), (["q"], "q"), (["p", "q"], "q"), ([KEEPER], KEEPER)])
+    def test_a_ring_is_heard_until_it_is_cleared(self, rig: Rig, queues: list[str], rung: str) -> None:
+        with closing(rig.storage.listen(queues)) as listener:
+            listener.clear()
+            rig.storage.ring(rung)
+            assert _hears(listener)
+            assert not listener.clear()
+
+    def test_new_work_rings(self, rig: Rig) -> None:
+        with closing(rig.storage.listen(["q"])) as worker, closing(rig.storage.listen([KEEPER])) as keeper:
+            worker.clear(), keeper.clear()
+            rig.add(queue="q", delay=5)
+            assert _hears(keeper)
+            rig.tick(5)
+            assert _hears(worker)
+            rig.add(queue="q")
+            assert _hears(worker)
+
+    def test_changed_never_misses_a_commit_on_a_lent_connection(self, rig: Rig) -> None:
+        job_id = rig.add()
+        rig.claim()
+        rig.storage.changed()
+        with rig.storage.transaction(job_id, rig.tokens[job_id]) as connection:
+            rig.storage.on(connection).insert([job()])
+        assert rig.storage.changed()
