@@ -14,7 +14,7 @@ class ParentChecks:
         child = inserted.records[0]
         assert (child.state, child.open_parents) == (State.BLOCKED, 2)
         assert rig.claim(9) == [first, second]
-        rig.complete(first), rig.complete(first)
+        rig.complete(first, first)
         assert (rig.claim(), rig.get(child.id).open_parents) == ([], 1)
         rig.report(rig.outcome(second, State.COMPLETED))
         assert rig.drain() == [child.id]

@@ -71,7 +71,7 @@ class Rig:
 
     def ask(self, limit: int = 1, worker: int = WORKER, report: Report | None = None, **fields: Any) -> Exchange:
         """Claim as a worker that can start `limit` jobs at once, unless the request's `fields` say otherwise."""
-        fields = {"costs": dict.fromkeys(TASKS, 0.0), "width": limit} | fields
+        fields = {"costs": dict.fromkeys(TASKS, 0.0), "width": limit, **fields}
         request = Request(next(self._next_token), limit=limit, **fields)
         result = self.storage.exchange(worker, report or Report(), request, PATIENCE)
         self.tokens.update({claimed.id: request.token for claimed in result.jobs})

@@ -15,13 +15,13 @@ class UniqueChecks:
     def test_a_duplicate_is_answered_with_the_first_job(self, rig: Rig) -> None:
         first = rig.add(unique="u", args='{"n":1}')
         again = rig.storage.insert([job(unique="u", args='{"n":2}', priority=5)])
-        assert (list(again.ids), again.duplicates) == ([first], {0})
+        assert (list(again.ids), set(again.duplicates)) == ([first], {0})
         assert again.records[0] == rig.get(first)
         assert (again.records[0].args, again.records[0].priority) == ('{"n":1}', 0)
 
     def test_keys_are_per_task_and_hold_within_one_insert(self, rig: Rig) -> None:
         inserted = rig.storage.insert([job(unique="u"), job("b", unique="u"), job(), job(unique="u", queue="q"), job()])
-        assert (inserted.duplicates, inserted.ids[3]) == ({3}, inserted.ids[0])
+        assert (set(inserted.duplicates), inserted.ids[3]) == ({3}, inserted.ids[0])
         assert rig.drain() == sorted(set(inserted.ids))
 
     @pytest.mark.parametrize("end", FINISHED)
@@ -73,7 +73,7 @@ class UniqueChecks:
         for args in (json.dumps({"text": "x" * 50_000}), '{"n":2}', json.dumps({"text": "y" * 50_000})):
             rig.tick(4)
             again = rig.storage.insert([job(**DEBOUNCED, delay=5, args=args)])
-            assert (list(again.ids), again.duplicates) == ([first], {0})
+            assert (list(again.ids), set(again.duplicates)) == ([first], {0})
             assert (again.records[0].args, again.records[0].due) == (args, rig.clock.now + 5)
             assert rig.claim() == []
         rig.tick(5)
