@@ -1,0 +1,103 @@
+"""Enqueueing and waiting from an event loop, which must keep turning meanwhile."""
+
+import asyncio
+import inspect
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import walq
+
+
+@pytest.fixture
+def divide():
+    @walq.task(name="divide")
+    async def divide(by: int) -> float:
+        return 1 / by
+
+    return divide
+
+
+def test_aenqueue_and_await_result(client, divide):
+    async def main():
+        job = await divide.aenqueue(2)
+        with pytest.raises(TimeoutError):
+            await job.await_result("10ms")
+        with pytest.raises(walq.InvalidArguments):
+            await divide.aenqueue("two")
+        with walq.Worker():
+            assert await job.await_result(30) == 0.5
+            with pytest.raises(walq.JobFailed, match="ZeroDivisionError"):
+                await (await divide.aenqueue(0)).await_result(30)
+
+    asyncio.run(main())
+
+
+def test_the_async_client_offers_every_method_of_the_client():
+    methods = {name for name in vars(walq.Client) if not name.startswith("_")}
+    blocking = {name for name in methods if not inspect.iscoroutinefunction(getattr(walq.AsyncClient, name))}
+    assert blocking == {"from_config", "jobs"}
+
+
+def test_managing_jobs(database, divide):
+    async def main():
+        async with walq.AsyncClient(database) as client:
+            jobs = await client.enqueue_many(divide.prepare(n) for n in range(99))
+            jobs.append(await divide.using(client=client).aenqueue(99))
+            assert [job async for job in client.jobs(state="pending")] == jobs
+            assert await client.cancel(jobs[2:]) == 98
+            assert walq.Worker(client).drain() == 2
+            assert (await client.get(jobs[1])).result == 1
+            assert await client.retry(state="failed") == await client.clear() == 1
+            assert (await client.stats())["cancelled"] == 98
+            with pytest.raises(walq.JobNotFound):
+                await client.get(jobs[0])
+
+    asyncio.run(main())
+
+
+def test_a_locked_database_blocks_no_loop_and_close_finishes_the_accepted_calls(tmp_path, divide):
+    path = tmp_path / "queue.db"
+
+    async def main():
+        client = walq.AsyncClient(path, max_pending=10)
+        with closing(sqlite3.connect(path)) as writer:
+            writer.execute("BEGIN IMMEDIATE")
+            accepted = [asyncio.create_task(client.enqueue(divide, n)) for n in range(10)]
+            await asyncio.sleep(0)
+            with pytest.raises(walq.Overloaded, match="10 calls"):
+                await client.enqueue(divide, 10)
+            closed = asyncio.create_task(client.close())
+            await asyncio.sleep(0)
+            with pytest.raises(walq.ClientClosed):
+                await client.stats()
+            assert not any(call.done() for call in [*accepted, closed])
+        await asyncio.gather(*accepted, closed)
+        await client.close()
+
+    asyncio.run(main())
+    with walq.Client(path) as client:
+        assert sorted(job.args["by"] for job in client.jobs()) == list(range(10))
+
+
+def test_failed_and_cancelled_calls_give_their_places_back(database):
+    async def main():
+        async with walq.AsyncClient(database, max_pending=1) as client:
+            with pytest.raises(walq.JobNotFound):
+                await client.get(1)
+            call = asyncio.create_task(client.stats())
+            await asyncio.sleep(0)
+            call.cancel()
+            await asyncio.wait([call])
+            assert (await client.stats())["pending"] == 0
+
+    asyncio.run(main())
+
+
+def test_aenqueue_joins_the_callers_transaction(tmp_path, divide):
+    with walq.Client(tmp_path / "app.db") as client, closing(sqlite3.connect(tmp_path / "app.db")) as connection:
+        for by, end in [(1, connection.rollback), (2, connection.commit)]:
+            asyncio.run(divide.using(client=client, connection=connection).aenqueue(by))
+            end()
+        assert [job.args for job in client.jobs()] == [{"by": 2}]
