@@ -9,6 +9,8 @@ import typer
 from walq.config import MAX_PROCESSES, load_config
 from walq.default import config_path
 from walq.errors import ConfigError
+from walq.logs import for_journal
+from walq.text import printable
 
 from .supervisor import Supervisor
 from .worker import check_setup
@@ -46,7 +48,7 @@ def supervise(
         else:
             Supervisor(settings, processes, drain).run()
     except ConfigError as error:
-        print(f"walq-supervise: {error}", file=sys.stderr)
+        print(for_journal(printable(f"walq-supervise: {error}"), "error"), file=sys.stderr)
         raise typer.Exit(os.EX_CONFIG) from None
 
 

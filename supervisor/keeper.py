@@ -20,8 +20,7 @@ ORPHANED = process.POKE
 _LAST_RITES = 10.0
 
 
-def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: bool) -> int:
-    parent = os.getppid()
+def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: bool, parent: int) -> int:
     # A signal to the whole tree must not end the keeper before the workers that it settles.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, ORPHANED):
         signal.signal(number, lambda *_: None)

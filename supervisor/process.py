@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-import psutil
 from setproctitle import setproctitle
 
-from walq.logs import printable
+from walq.text import printable
 from walq.worker import machine
 from walq.worker.scoreboard import Killed, Slot, clock
 
@@ -75,23 +74,13 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def kill_offspring(pid: int) -> None:
-    """Also those that have left the process group. Repeats, since they may be forking."""
-    for _ in range(20):
-        if not (found := machine.offspring(pid)):
-            return
-        for process in found:
-            with suppress(psutil.Error):
-                process.kill()
-
-
 def kill_worker(slot: Slot, reason: Killed) -> None:
     if slot.pid and not slot.killed:
         slot.killed_at, slot.killed = clock(), reason
         if slot.pid != os.getpid():
             with suppress(OSError):
                 os.killpg(slot.pid, signal.SIGSTOP)  # So that no handler sees its children die, and fails.
-        kill_offspring(slot.pid)
+        machine.kill_offspring(slot.pid)
     if slot.pid:
         kill_group(slot.pid)
 

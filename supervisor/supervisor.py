@@ -123,6 +123,7 @@ class Supervisor:
             self._reload_wanted |= number == signal.SIGHUP
         tree.reap()
         tree.enforce_deadlines()
+        tree.watch_keeper(config.lease)
 
     def _is_up(self, release: Release) -> bool:
         return all(self._tree.booted(release, pool) for pool in release.config.pools)

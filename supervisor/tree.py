@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 
 from walq.config import Config, Pool
 from walq.logs import log
-from walq.worker import policy
+from walq.worker import machine, policy
 from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
 from walq.worker.waiting import Waker
 
 from . import keeper, process, worker
 
+_KEEPER_STUCK = 15.0
+"""Longer than any of its waits for the database."""
 _HEALTHY = 10.0
 """A child that lives this long ends a run of failures."""
 
@@ -124,12 +126,21 @@ class Tree:
         if self.keeper or clock() < self._keeper_backoff.not_before:
             return
         self._keeper_born, self._keeper_replaced = clock(), False
-        shared = (self.board, self._keeper_waker, self._waker, self._drain)
+        shared = (self.board, self._keeper_waker, self._waker, self._drain, os.getpid())
         try:
             self.keeper = process.fork("keeper", lambda: keeper.main(config, *shared), keeper.ORPHANED)
         except OSError as error:
             log.error("cannot start the keeper", cause=str(error))
             self._keeper_backoff.failed(0)
+
+    def watch_keeper(self, lease: float) -> None:
+        """A keeper that is stopped or stuck renews no lease, while its workers run on."""
+        silence = clock() - max(self.board.ticked_at, self._keeper_born)
+        if self.keeper and not self._keeper_replaced and silence > min(lease / 3, 1.0):
+            stuck = silence > max(lease / 2, _KEEPER_STUCK) and bool(self.board.ticked_at)
+            if stuck or machine.is_stopped(self.keeper):
+                log.error("keeper is not running and will be replaced", seconds=round(silence, 1))
+                self.replace_keeper()
 
     def replace_keeper(self) -> None:
         if self.keeper:

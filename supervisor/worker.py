@@ -17,6 +17,7 @@ from walq import logs
 from walq.config import Config, Pool
 from walq.errors import ConfigError, DatabaseBusy, StorageError
 from walq.storage import Settings, open_storage, url_scheme
+from walq.storage.sqlite.schema import check_place
 from walq.worker import machine
 from walq.worker.deployment import Deployment, import_modules
 from walq.worker.engine import Engine
@@ -55,7 +56,7 @@ class ProcessEngine(Engine):
         return bool(machine.offspring(os.getpid()))
 
     def kill_strays(self) -> None:
-        process.kill_offspring(os.getpid())
+        machine.kill_offspring(os.getpid())
 
     def excuses(self, error: BaseException) -> bool:
         # A signal sent to the whole tree also ends the programs that jobs are running.
@@ -103,7 +104,9 @@ def check_setup(config: Config) -> str:
             storage = open_storage(config.database, Settings(config.durability, config.initialization))
             storage.connect()
             storage.close()
-        elif not os.access(folder, os.W_OK | os.X_OK):
+        else:
+            check_place(config.database)
+        if not url_scheme(config.database) and not os.access(folder, os.W_OK | os.X_OK):
             raise StorageError(f"cannot create {config.database}; its folder must exist, and this user must write it")
     except StorageError as error:
         raise config.error("database", error) from None

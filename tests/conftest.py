@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 import walq
 from walq import events, hooks, registry
 
+from . import postgres
 from .harness import Project
 
 
@@ -24,10 +27,26 @@ def isolated(monkeypatch):
         table.update(before)
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(scope="session")
+def cluster():
+    if not (programs := postgres.find_programs()):
+        reason = "PostgreSQL is not installed (Debian: apt install postgresql)"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    with postgres.Cluster(programs) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def postgres_url(cluster):
+    """The URL of an empty database."""
+    with cluster.database() as url:
+        yield url
+
+
+@pytest.fixture(params=os.environ.get("WALQ_TEST_BACKENDS", "sqlite").split())
 def database(request, tmp_path):
     """The path or URL of an empty database, once for each backend."""
-    return str(tmp_path / "queue.db")
+    return str(tmp_path / "queue.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
 
 
 @pytest.fixture

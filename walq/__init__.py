@@ -28,8 +28,10 @@ from .errors import (
 )
 from .events import off, on
 from .hooks import condition, middleware, on_worker_start, on_worker_stop
-from .job import Job
+from .job import Job, JobError, Progress
 from .options import Backoff
+from .prepared import Prepared
+from .reports import Schedule, Stats
 from .schedules import Cron, Every
 from .storage.records import State
 from .tasks import Task, batch_task, enqueue_many, ref, task
@@ -64,12 +66,17 @@ __all__ = [
     "InvalidArguments",
     "InvalidOption",
     "Job",
+    "JobError",
     "JobFailed",
     "JobNotFound",
     "LeaseLost",
     "Overloaded",
+    "Prepared",
+    "Progress",
+    "Schedule",
     "Snooze",
     "State",
+    "Stats",
     "StorageError",
     "Task",
     "WalqError",

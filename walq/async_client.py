@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from . import fields
 from .client import Client
-from .errors import ClientClosed, Overloaded
+from .errors import ClientClosed, InvalidOption, Overloaded
 from .job import Job
 from .options import checked
 
@@ -36,6 +36,8 @@ class AsyncClient:
         self._max_pending = checked({"max_pending": max_pending}, {"max_pending": fields.whole(1)}, "AsyncClient")[
             "max_pending"
         ]
+        if settings and isinstance(database, Client):
+            raise InvalidOption(f"AsyncClient: give {next(iter(settings))} to the Client that it wraps")
         self.sync = database if isinstance(database, Client) else Client(database, **settings)
         self._pending = 0
         self._closing = False

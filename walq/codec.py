@@ -7,6 +7,8 @@ import inspect
 import math
 import typing
 from collections.abc import Callable, Mapping
+from datetime import datetime
+from types import CoroutineType
 from typing import Any
 
 import msgspec
@@ -71,6 +73,21 @@ def _hints(function: Callable[..., Any], task: str) -> dict[str, Any]:
             "so import those names at the top of the module, outside TYPE_CHECKING"
         ) from error
     return {name: Any if hint is object else hint for name, hint in hints.items()}
+
+
+def _same(sent: Any, back: Any) -> bool:
+    """Equality, but for Python's rule that a time in a repeated DST hour equals none of another zone."""
+    if sent == back:
+        return True
+    if isinstance(sent, datetime):
+        return isinstance(back, datetime) and sent.isoformat() == back.isoformat()
+    if type(sent) is not type(back):
+        return False
+    if names := getattr(sent, "__struct_fields__", None) or getattr(sent, "__dataclass_fields__", None):
+        return all(_same(getattr(sent, name, None), getattr(back, name, None)) for name in names)
+    if isinstance(sent, dict):
+        return sent.keys() == back.keys() and all(_same(value, back[key]) for key, value in sent.items())
+    return isinstance(sent, list | tuple) and len(sent) == len(back) and all(map(_same, sent, back))
 
 
 def _unequal(task: str, name: str, sent: object, back: object) -> InvalidArguments:
@@ -142,7 +159,7 @@ class Codec:
         if back != sent:
             returned = self.arguments(text)
             for name, value in self._by_name(args, kwargs).items():
-                if returned.get(name) != value:
+                if not _same(value, returned.get(name)):
                     raise _unequal(self._task, name, value, returned.get(name))
         return text
 
@@ -182,6 +199,9 @@ class Codec:
         return tuple(args), named
 
     def encode_result(self, value: object) -> str:
+        if isinstance(value, CoroutineType):
+            value.close()
+            raise InvalidArguments("the handler returned a coroutine, so it never ran; make its wrapper an async def")
         text = to_json(value, "the result cannot be stored")
         if "null" in text and _has_nan(msgspec.to_builtins(value)):
             raise InvalidArguments("the result cannot be stored: NaN and infinity have no JSON form")

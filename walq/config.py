@@ -124,6 +124,12 @@ def _lease(value: object) -> float:
     return seconds
 
 
+def _memory(value: object) -> int:
+    if (size := parse_size(value)) < 2**20:
+        raise ValueError(f'{size:,} bytes is too little for any worker; give a unit, like "512MB"')
+    return size
+
+
 def _sql(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"expected SQL text, not {value!r:.60}")
@@ -159,7 +165,7 @@ def _retention(table: object) -> dict[State, Keep]:
 WORKER_FIELDS: dict[str, fields.Field] = {
     "processes": fields.whole(1, MAX_PROCESSES),
     "concurrency": fields.whole(1, MAX_CONCURRENCY),
-    "max_memory": parse_size,
+    "max_memory": _memory,
     "max_jobs": fields.whole(1),
     "order": fields.choice("fair", "strict"),
 }

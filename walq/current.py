@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
@@ -14,11 +15,19 @@ from .errors import DatabaseBusy, InvalidOption, StorageError, WalqError
 from .job import Job, Progress, to_datetime
 from .options import Meta
 from .storage.records import Claimed, Selection
+from .text import printable
 
 if TYPE_CHECKING:
     from .client import Client
 
 _PROGRESS_EVERY = 0.25
+
+
+def _amount(value: float) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(value):
+            return value if type(value) is int and abs(value) < 2**63 else float(value)
+    raise InvalidOption(f"progress: expected a finite number, not {value!r:.60}")
 
 
 class Host(Protocol):
@@ -79,7 +88,9 @@ class CurrentJob:
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
         """Report progress. It is stored at most four times a second, and when the run ends."""
-        self._progress = msgspec.json.encode(Progress(done + 0, total and total + 0, str(note)[:1000])).decode()
+        self._progress = msgspec.json.encode(
+            Progress(_amount(done), None if total is None else _amount(total), printable(str(note)[:1000]))
+        ).decode()
         if self._connection is None and time.monotonic() > self._progress_at + _PROGRESS_EVERY:
             self._store_progress()
 

@@ -15,6 +15,7 @@ _path: str | None = None
 def configure(source: Client | str | os.PathLike[str] | None) -> None:
     """Choose the default client, or the queue.toml to make it from at first use. None forgets the choice."""
     global _client, _path
+    source = getattr(source, "sync", source)
     with _lock:
         if source is None or isinstance(source, Client):
             _client, _path = source, None

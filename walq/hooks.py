@@ -54,6 +54,8 @@ def condition(function: Any = None, /, *, name: str | None = None) -> Any:
     """Name a quick test for `requires=`. While it is false, or raises, the task's jobs wait."""
 
     def register(check: Check) -> Check:
+        if not callable(check):
+            raise InvalidOption(f"condition: expected a function, not {check!r:.60}; give a name as name=")
         _refuse_async(check, "a condition")
         conditions[name or check.__name__] = check
         return check

@@ -6,7 +6,6 @@ error, with no lock between processes, so a process that dies in mid-line holds 
 
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
@@ -18,17 +17,12 @@ import structlog
 from . import events
 from .config import Log
 from .current import running
+from .text import printable
 
 Line = MutableMapping[str, Any]
 
 _JOURNAL_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a terminal shows them instead of obeying."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def _for_stdlib(_: object, __: str, line: Line) -> tuple[tuple[str], dict[str, Any]]:
@@ -67,6 +61,12 @@ def _to_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
 
 
+def for_journal(text: str, level: str) -> str:
+    """Where standard error is the journal, each line begins with its priority."""
+    prefix = f"<{_JOURNAL_PRIORITIES.get(level, 6)}>" if _to_journal() else ""
+    return prefix + text.replace("\n", f"\n{prefix}")
+
+
 def _renderer(form: str) -> Callable[[Any, str, Line], str]:
     render: Callable[[Any, str, Line], str] = _as_json
     if form == "console" or (form == "auto" and os.isatty(2)):
@@ -77,12 +77,7 @@ def _renderer(form: str) -> Callable[[Any, str, Line], str]:
 
     if not _to_journal():
         return render
-
-    def with_priority(logger: Any, method: str, line: Line) -> str:
-        prefix = f"<{_JOURNAL_PRIORITIES.get(line['level'], 6)}>"
-        return prefix + render(logger, method, line).replace("\n", f"\n{prefix}")
-
-    return with_priority
+    return lambda logger, method, line: for_journal(render(logger, method, line), line["level"])
 
 
 class _Stderr:

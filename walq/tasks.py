@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Un
 
 from . import fields, hooks, registry
 from .catalog import Definition, Recipe
+from .client import as_client
 from .default import get_client
 from .errors import InvalidArguments, InvalidOption
 from .job import Job
@@ -53,9 +54,11 @@ class Enqueuer(Generic[P, R]):
         if deployed := options.keys() & {"rate", "requires"}:
             raise InvalidOption(f"{self.name}: {deployed.pop()} holds for a whole task; set it there or in queue.toml")
         clean = checked(options, JOB_FIELDS, self.name)
-        client = getattr(client, "sync", client) or self._client
+        timed = {"delay", "run_at"} if clean.keys() & {"delay", "run_at"} else ()
+        earlier = {option: value for option, value in self._options.items() if option not in timed}
+        client = self._client if client is None else as_client(client)
         connection = self._connection if connection is None else connection
-        return Enqueuer(self.name, self._task, {**self._options, **clean}, client, connection)
+        return Enqueuer(self.name, self._task, earlier | clean, client, connection)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
         """A checked job that is not yet stored, for `enqueue_many`."""
@@ -128,6 +131,10 @@ class Task(Enqueuer[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as its function would be."""
+        return self.function.__qualname__
 
     @cached_property
     def codec(self) -> Codec:

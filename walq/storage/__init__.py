@@ -22,6 +22,10 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
         from .sqlite import open_sqlite
 
         return open_sqlite(location, settings)
+    if scheme in ("postgresql", "postgres"):
+        from .postgres import open_postgres
+
+        return open_postgres(location, settings)
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="walq.storage", name=scheme):
@@ -34,6 +38,9 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
 
 def storage_behind(connection: object, settings: Settings) -> Storage:
     """The storage in the database that a caller's connection is open on."""
-    from .sqlite import locate
+    if any(kind.__module__.startswith("psycopg") for kind in type(connection).__mro__):
+        from .postgres import locate
+    else:
+        from .sqlite import locate
 
     return open_storage(locate(connection), settings)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from ..units import Rate
 from .records import (
     Count,
     Exchange,
@@ -33,6 +34,9 @@ Clock = Callable[[], float]
 
 KEEPER = ""
 """The name of the keepers' bell, which no queue can have."""
+
+QUIET = 0.005
+"""After a ring, a remote storage may leave out the same ring for this many seconds."""
 
 
 class Settings(Struct, frozen=True):
@@ -104,6 +108,9 @@ class Storage(Protocol):
     def paused(self) -> list[tuple[str, str]]: ...
 
     def set_group_limit(self, queue: str, group: str, limit: int | None) -> None: ...
+
+    def rate_frees_at(self, key: str, rate: Rate) -> float | None:
+        """When the rate will allow the key another start, or None if it does now."""
 
     def counts(self) -> list[Count]: ...
 

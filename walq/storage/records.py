@@ -240,6 +240,7 @@ class WorkerInfo(Struct, frozen=True):
     machine: str = ""
     pid: int = 0
     supervisor_pid: int = 0
+    session: int = 0
     pool: str = "default"
     concurrency: int = 1
     started_at: float = 0.0

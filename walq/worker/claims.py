@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 BUDGET = 0.005
-MOST_BUDGET = 0.025
-START_SOON = 0.035
+MOST_BUDGET = 0.03
+START_SOON = 0.04
 """A job that waits behind others starts this soon after its claim, or goes back."""
 START_AT_ONCE = 1.0
 """The same for a job that waits for nothing but the processor."""
@@ -140,7 +140,8 @@ class Claims:
         self._overhead = 0.8 * self._overhead + 0.2 * min(clock() - began, 2 * MOST_BUDGET)
         if self.report or result.jobs:
             self._broken.ended()
-        self.unsynced |= bool(self.report)
+        # A mere hand-back needs no sync, which on a very slow disk would make the next jobs late in their turn.
+        self.unsynced |= bool(self.report.streaks or self._failures)
         slot.release(self._cells)
         failures, self._failures, self._cells, self._streak, self.report = self._failures, [], [], None, Report()
         for run in failures:

@@ -127,6 +127,7 @@ class Dispatcher:
         while self._ended:
             self._engine.ended(self._ended.popleft())
             self._held -= 1
+        self._start_ready()
         self._alone &= bool(self._held)
         self._engine.slot.batching = bool(self._ready)
         if self._held:

@@ -50,7 +50,7 @@ class Engine:
         self.when_idle: Callable[[], bool] = lambda: False
         """Asked when there is nothing to do: whether to look again at once, instead of waiting."""
         self.waker = Waker()
-        self.ear = Ear(client.storage, pool.queues, self.waker)
+        self.ear = Ear(client.storage, None if client.storage.remote else pool.queues, self.waker)
         self.watchdog = Watchdog(slot, self.active)
         self.conditions = Conditions(self.handlers, lambda unmet: self._publish(unmet=unmet))
         self.claims = Claims(self)
@@ -64,6 +64,7 @@ class Engine:
             machine=machine.identity(),
             pid=os.getpid(),
             supervisor_pid=self.supervisor_pid(),
+            session=os.getsid(0),
             pool=pool.name,
             concurrency=pool.concurrency,
             queues=pool.queues,

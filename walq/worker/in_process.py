@@ -13,10 +13,10 @@ from typing import Any, Self
 import msgspec
 
 from .. import logs
-from ..client import Client
+from ..client import Client, as_client
 from ..config import FIELDS, POOL_FIELDS, Pool
 from ..default import get_client
-from ..errors import StorageError, WalqError
+from ..errors import InvalidOption, StorageError, WalqError
 from ..options import checked
 from ..tasks import Task
 from ..units import Duration, parse_duration
@@ -91,11 +91,13 @@ class Worker:
         tasks: Iterable[Task[..., Any]] | None = None,
         lease: Duration | None = None,
     ) -> None:
-        self.client: Client = getattr(client, "sync", client) or get_client()
+        self.client = get_client() if client is None else as_client(client)
         given = {"concurrency": concurrency, "queues": queues, "order": order}
         self._pool = Pool("in-process", **checked(given, POOL_FIELDS, "Worker"))
         self._lease = checked({"lease": lease or self.client.config.lease}, FIELDS, "Worker")["lease"]
         self._tasks = None if tasks is None else list(tasks)
+        if not all(isinstance(task, Task) for task in self._tasks or ()):
+            raise InvalidOption("Worker: tasks: expected the decorated functions themselves")
         self._background: tuple[_Tree, threading.Thread] | None = None
 
     def _tree(self) -> _Tree:
@@ -104,7 +106,8 @@ class Worker:
         if self.client.config.modules:
             import_modules(self.client.config)
         logs.follow_events(logging.getLogger("walq").getEffectiveLevel())
-        return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease)
+        with self.client._calls:
+            return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease)
 
     def start(self) -> None:
         tree = self._tree()

@@ -3,6 +3,7 @@
 It holds nothing that cannot be read again from the scoreboard and the database, so it may be killed at any point.
 """
 
+import threading
 from collections.abc import Callable
 
 from ..config import Config
@@ -13,6 +14,7 @@ from ..storage.records import Report
 from . import recovery, timetable
 from .claims import START_SOON
 from .leases import Leases
+from .relay import Relay
 from .scoreboard import Board, Phase, Slot, clock
 from .waiting import Ear, Waker
 
@@ -46,6 +48,7 @@ class Keeper:
         self._quiet_since = self._looked = self._poked = self._cancels_read = self._compacted = 0.0
         self._rung, self._unannounced = True, False
         self._next_change = _NEVER
+        self._known: set[int] = set()
         self.tend_leases = Leases(storage, board, config.lease, revoke).tend
         # Each duty returns the seconds until it is next due.
         duties = [self.tend_leases, self._look, self._prune, *([self._check_drained] if drain else [])]
@@ -53,15 +56,23 @@ class Keeper:
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("housekeeping")
 
     def run(self, stopped: Callable[[], bool]) -> None:
+        relay = Relay(self._storage, self._board, self._poke) if self._storage.remote else None
+        if relay:
+            threading.Thread(target=relay.run, name="walq-relay", daemon=True).start()
         try:
             while not stopped():
                 self._wait(self._step())
         finally:
+            if relay:
+                relay.stop()
             self._ear.close()
 
     def _step(self) -> float:
         self._attempt(self.settle_dead)
         self._attempt(self._take_back)
+        if not (ready := {slot.worker for slot in self._board.ready()}) <= self._known:
+            self._due[self.tend_leases] = 0.0  # So that others learn at once who answers for the new worker.
+        self._known = ready
         for duty, due in self._due.items():
             if clock() >= due:
                 pause = self._attempt(duty)
@@ -79,6 +90,7 @@ class Keeper:
             self._due[self._look] = min(self._due[self._look], self._looked + _WATCH)
 
     def _attempt(self, duty: Callable[[], float | None]) -> float | None:
+        self._board.ticked_at = clock()
         try:
             pause = duty()
         except (StorageError, ExceptionGroup) as error:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 from ..storage import Storage
-from ..storage.records import WorkerRecord
+from ..storage.records import WorkerInfo, WorkerRecord
 from . import machine, recovery
 from .claims import FENCE
 from .scoreboard import Board, Phase, Slot, clock
@@ -43,6 +43,7 @@ class Leases:
             lapsed = self._silent[key][1] >= worker.info.lease
             if key not in own:
                 if lapsed or self._is_dead(worker):
+                    self._end_strays(worker.info)
                     recovery.expire(storage, worker)
             elif lapsed and own[key] in ready:
                 self._revoke(own[key])
@@ -53,6 +54,12 @@ class Leases:
         # After a stall here, others may have been stalled too: they get a whole lease to renew.
         stalled = elapsed > worker.info.lease / 2
         return worker.beat, 0.0 if stalled or beat != worker.beat else silence + elapsed
+
+    @staticmethod
+    def _end_strays(info: WorkerInfo) -> None:
+        """The programs that a dead tree's jobs were running must not run on beside the jobs' next attempts."""
+        if info.machine == machine.identity() and info.pid != info.supervisor_pid and machine.is_gone(info.pid):
+            machine.kill_offspring(info.pid, info.session)
 
     def _is_dead(self, worker: WorkerRecord) -> bool:
         """Whether the worker's whole tree is certainly gone, so that there is no need to wait."""

@@ -32,13 +32,36 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-def offspring(pid: int) -> list[psutil.Process]:
-    """The living descendants of a group leader, and the orphans that remain in its group."""
+def _group(leader: int) -> set[psutil.Process]:
     found = set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if pid != leader and os.getpgid(pid) == leader:
+                found.add(psutil.Process(pid))
+    return found
+
+
+def offspring(pid: int, session: int | None = None) -> list[psutil.Process]:
+    """The living descendants of a group leader, and the orphans that remain in its group.
+
+    For a leader that may be long dead, give its `session`, in case another group has its id by now.
+    """
+    found = _group(pid)
     with suppress(psutil.Error):
         found.update(psutil.Process(pid).children(recursive=True))
-    for other in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if other != pid and os.getpgid(other) == pid:
-                found.add(psutil.Process(other))
-    return [process for process in found if not is_gone(process.pid)]
+    living = []
+    for process in found:
+        with suppress(OSError):
+            if not is_gone(process.pid) and session in (None, os.getsid(process.pid)):
+                living.append(process)
+    return living
+
+
+def kill_offspring(pid: int, session: int | None = None) -> None:
+    """Repeats until none is left, since they may be forking."""
+    for _ in range(20):
+        if not (found := offspring(pid, session)):
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()

@@ -10,7 +10,7 @@ from ..storage.records import Failure, Held, Outcome, State, WorkerRecord
 from . import policy
 from .announce import announce
 from .claims import START_SOON
-from .scoreboard import DONE, HELD, MARGIN, RUNNING, Cell, Killed, Slot, clock
+from .scoreboard import DONE, HELD, MARGIN, RECORDING, RUNNING, Cell, Killed, Slot, clock
 
 
 def _completed(cell: Cell, results: Mapping[int, str], epoch: float) -> Outcome:
@@ -54,18 +54,22 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     now, catalog = storage.now(), _Catalog(storage)
     epoch = now - clock()
     outcomes = [_completed(cell, results, epoch) for cell in cells if cell.state == DONE]
-    running = {(cell.id, cell.token): cell for cell in cells if cell.state == RUNNING}
+    running = {(cell.id, cell.token): cell for cell in cells if cell.state == RUNNING and cell.started}
+    # With no handler running, it may be an outcome that killed the worker as it was being stored.
+    recording = not running and not slot.killed
+    if recording:
+        running = {(cell.id, cell.token): cell for cell in cells if cell.state == RECORDING}
     held = [job for job in storage.held(slot.worker) if (job.id, job.token) in running] if running else []
     for job in held:
         cell = running[job.id, job.token]
-        started = cell.started + epoch if cell.started else now
+        started = cell.started + epoch
         if slot.killed == Killed.OVERDUE and 0 < cell.deadline <= slot.killed_at - kill_grace:
             cause = f"{policy.timeout_cause(catalog.options(job))}, and its worker was killed"
             failure = Failure(now, job.attempts + 1, "timeout", cause)
             outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))
         elif slot.killed:
             outcomes.append(Outcome(job.id, job.token, State.PENDING, started))
-        elif len(running) == 1:
+        elif len(running) == 1 and (job.suspect or not recording):
             cause = policy.exit_cause(slot.pid, slot.exit_code)
             outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
         else:

@@ -207,8 +207,13 @@ class Slot(_Shared):
         version, used = self._version, self._used
         if not used:
             return [], {}
+        states = self._states(used)  # First, since a cell's other words are written before its state.
         rows = _CELL.iter_unpack(self.memory[_CELLS_AT : _CELLS_AT + used * _CELL.size])
-        cells = [Cell(*row, word=_CELLS_AT // 8 + n * _WORDS) for n, row in enumerate(rows) if row[STATE]]  # type: ignore[misc]
+        cells = [
+            Cell._make((*row[:STATE], state, _CELLS_AT // 8 + n * _WORDS))
+            for n, (row, state) in enumerate(zip(rows, states, strict=True))
+            if state
+        ]
         results = {
             cell.id: self.memory[(at := self._result_at(cell.word)) : at + cell.result_size].decode(errors="replace")
             for cell in cells
@@ -217,9 +222,12 @@ class Slot(_Shared):
         steady = self.phase == Phase.DEAD or (version % 2 == 0 and version == self._version)
         return (cells, results) if steady else ([], {})
 
-    def running(self) -> list[Cell]:
+    def _states(self, used: int) -> list[int]:
         first = _CELLS_AT // 8 + STATE
-        if RUNNING not in self.words[first : first + self._used * _WORDS : _WORDS].tolist():
+        return self.words[first : first + used * _WORDS : _WORDS].tolist()
+
+    def running(self) -> list[Cell]:
+        if RUNNING not in self._states(self._used):
             return []
         return [cell for cell in self.snapshot()[0] if cell.state == RUNNING]
 
@@ -236,6 +244,7 @@ class Board(_Shared):
     renewed_at = _Field(1, float)
     drained = _Field(2, int)
     dismissed = _Field(3, int)
+    ticked_at = _Field(4, float)
 
     def __init__(self, slots: int) -> None:
         super().__init__(_HEADER)

@@ -34,9 +34,9 @@ class Waker:
 
 
 class Ear:
-    """Waits for a ring or a wake. A listener that breaks is replaced at the next wait."""
+    """Waits for a ring or a wake. With None for `queues`, only for a wake. A broken listener is replaced."""
 
-    def __init__(self, storage: Storage, queues: tuple[str, ...], waker: Waker) -> None:
+    def __init__(self, storage: Storage, queues: tuple[str, ...] | None, waker: Waker) -> None:
         self._storage, self._queues, self._waker = storage, queues, waker
         self._listener: Listener | None = None
         self._epoll = select.epoll()
@@ -47,7 +47,7 @@ class Ear:
         return self._epoll.fileno()
 
     def open(self) -> None:
-        if self._listener is None:
+        if self._listener is None and self._queues is not None:
             self._listener = self._storage.listen(self._queues)
             try:
                 # Of several workers that wait on one FIFO, the kernel then wakes only one.
@@ -57,7 +57,7 @@ class Ear:
 
     def mend(self) -> bool:
         """Listen again if the listener broke, and say whether it was whole: if not, rings were missed."""
-        if self._listener is not None:
+        if self._listener is not None or self._queues is None:
             return True
         try:
             self.open()

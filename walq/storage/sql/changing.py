@@ -20,10 +20,9 @@ _UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS
     WHERE e.parent = j.id AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))"""
 
 
-def _lock(session: Session, ids: Sequence[int], states: Sequence[State], condition: str = "1 = 1") -> list[int]:
+def _lock(session: Session, ids: Sequence[int], states: Sequence[State]) -> list[int]:
     rows = session.rows(
-        f"""SELECT id FROM walq_jobs AS j NOT INDEXED WHERE id IN :ids AND state IN :states AND {condition}
-        ORDER BY id FOR UPDATE""",
+        "SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state || '' IN :states ORDER BY id FOR UPDATE",
         ids=ids,
         states=[state.value for state in states],
     )
@@ -85,16 +84,28 @@ def reschedule(session: Session, ids: Sequence[int], due: float, now: float) -> 
     return len(moved)
 
 
-def delete(session: Session, ids: Sequence[int], states: Sequence[State], now: float, pruning: bool = False) -> int:
-    chosen = _lock(session, ids, [state for state in states if state != State.RUNNING])
-    if pruning:
-        chosen = _lock(session, chosen, states, _UNNEEDED)
+def delete(session: Session, ids: Sequence[int], states: Sequence[State], now: float) -> int:
+    return _delete(session, _lock(session, ids, [state for state in states if state != State.RUNNING]), now)
+
+
+def prune(session: Session, found: Sequence[tuple[int, float]], state: State, now: float) -> None:
+    """Delete what `prunable` found, unless it has since been run again or has gained a dependent."""
+    ended = dict(found)
+    rows = session.rows(
+        f"""SELECT id, finished_at FROM walq_jobs AS j NOT INDEXED WHERE id IN :ids AND state = '{state}'
+        AND {_UNNEEDED} ORDER BY id FOR UPDATE SKIP LOCKED""",
+        ids=list(ended),
+    )
+    _delete(session, [job_id for job_id, at in rows if at == ended[job_id]], now)
+
+
+def _delete(session: Session, chosen: list[int], now: float) -> int:
     if not chosen:
         return 0
     tallies = Tallies(now)
     tell_dependents(session, chosen, now, tallies, deleting=True)
     tallies.write(session)
-    left = [] if pruning else lanes.of_jobs(session, chosen)
+    left = lanes.of_jobs(session, chosen)
     session.retire_ids()
     for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "parent"), ("edges", "child")]:
         within = f"SELECT 1 FROM walq_{table} WHERE {column} BETWEEN :low AND :high LIMIT 1"
@@ -131,22 +142,21 @@ def advance(session: Session, now: float) -> None:
         end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
 
 
-def prunable(session: Session, state: State, before: float, keep: int | None) -> list[int]:
+def prunable(session: Session, state: State, before: float, keep: int | None) -> list[tuple[int, float]]:
     """Some jobs that finished before a time or are not among their queue's latest, and that none depends on."""
-    found: list[int] = []
+    found: list[tuple[int, float]] = []
     for queue in queues_with(session, state):
         own = f"{in_state(state)} AND queue = :queue"
         last = (before, 0)
         if keep is not None:
             newest = f"SELECT {_WHEN}, id FROM {own} ORDER BY {_WHEN} DESC, id DESC LIMIT 1 OFFSET :keep"
             last = max([last, *session.rows(newest, queue=queue, keep=keep)])
-        rows = session.rows(
-            f"""SELECT id FROM {own} AND {_WHEN} <= :time AND ({_WHEN} < :time OR id <= :id) AND {_UNNEEDED}
-            ORDER BY {_WHEN} LIMIT :limit""",
+        found += session.rows(
+            f"""SELECT id, {_WHEN} FROM {own} AND {_WHEN} <= :time AND ({_WHEN} < :time OR id <= :id)
+            AND {_UNNEEDED} ORDER BY {_WHEN} LIMIT :limit""",
             queue=queue,
             time=last[0],
             id=last[1],
             limit=10 * STEP - len(found),
         )
-        found += [job_id for (job_id,) in rows]
     return found

@@ -46,8 +46,11 @@ class Session(Protocol):
     def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
         """Insert jobs, given by column, under rising ids. One whose unique key is held is left out."""
 
-    def retire_ids(self) -> None:
-        """Jobs are about to be deleted: make sure that their ids are never given again."""
+    def last_id(self) -> int:
+        """The highest id that any job has had."""
+
+    def retire_ids(self, at_least: int = 0) -> None:
+        """Make sure that no id so far, and none up to `at_least`, is given again, whatever is deleted."""
 
     def lock_lanes(self) -> None:
         """Become the only one to change lanes and rates until the commit, and bring arrivals into lanes.

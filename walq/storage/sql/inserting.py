@@ -39,6 +39,8 @@ def bell_for(row: Mapping[str, Any]) -> str:
 
 
 def insert(session: Session, jobs: Sequence[NewJob], now: float) -> Inserted:
+    if not jobs:
+        return Inserted(now, [])
     ids = list(_insert_rows(session, jobs, now))
     duplicates = _find_holders(session, jobs, ids, now) if any(job.unique for job in jobs) else set()
     fresh = [pair for at, pair in enumerate(zip(ids, jobs, strict=True)) if at not in duplicates]
@@ -95,6 +97,8 @@ def _find_holders(session: Session, jobs: Sequence[NewJob], ids: list[int], now:
     """Replace the id of each job that was left out with its key's holder, and return their positions."""
     duplicates = set()
     unknown = [at for at, job in enumerate(jobs) if job.unique]
+    # A job that is about to get new arguments must not be claimed meanwhile.
+    lock = "ORDER BY id FOR UPDATE" if any(job.placement.debounce for job in jobs) else ""
     while unknown:
         keys: dict[str, set[str | None]] = {}
         for at in unknown:
@@ -103,8 +107,8 @@ def _find_holders(session: Session, jobs: Sequence[NewJob], ids: list[int], now:
             (task, key): holder
             for task, wanted in keys.items()
             for key, holder in session.rows(
-                """SELECT unique_key, id FROM walq_jobs INDEXED BY walq_unique
-                WHERE unique_held = 1 AND task = :task AND unique_key IN :keys FOR SHARE""",
+                f"""SELECT unique_key, id FROM walq_jobs INDEXED BY walq_unique
+                WHERE unique_held = 1 AND task = :task AND unique_key IN :keys {lock}""",
                 task=task,
                 keys=list(wanted),
             )
@@ -126,13 +130,11 @@ def _find_holders(session: Session, jobs: Sequence[NewJob], ids: list[int], now:
 
 def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
     """Debounce: give the waiting job the new arguments and start."""
-    large = len(job.args) > LARGE
-    session.run("DELETE FROM walq_payloads WHERE job = :id", id=job_id)
-    if large:
-        session.run("INSERT INTO walq_payloads (job, args) VALUES (:id, :args)", id=job_id, args=job.args)
+    large, left = len(job.args) > LARGE, lanes.of_jobs(session, [job_id])
     moved = session.rows(
         f"""UPDATE walq_jobs SET args = :args, size = :size, meta = :meta, group_name = :group, due = :due,
-            rate_key = :rate_key, state = CASE WHEN state = 'blocked' THEN state ELSE {waiting_state(":due")} END
+            rate_key = :rate_key, group_limit = :limit,
+            state = CASE WHEN state = 'blocked' THEN state ELSE {waiting_state(":due")} END
         WHERE id = :id AND token IS NULL AND finished_at IS NULL RETURNING id, state, queue""",
         id=job_id,
         args="" if large else job.args,
@@ -140,10 +142,17 @@ def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
         meta=job.meta,
         group=job.group,
         rate_key=job.rate_key,
+        limit=job.placement.group_limit,
         due=job.placement.due(now),
         now=now,
     )
+    if not moved:
+        return
+    session.run("DELETE FROM walq_payloads WHERE job = :id", id=job_id)
+    if large:
+        session.run("INSERT INTO walq_payloads (job, args) VALUES (:id, :args)", id=job_id, args=job.args)
     now_waiting(session, moved)
+    lanes.refresh(session, left)
 
 
 def _link(session: Session, children: Sequence[tuple[int, Placement]], now: float) -> None:

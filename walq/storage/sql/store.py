@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ...errors import DatabaseBusy, LeaseLost
+from ...units import Rate
 from .. import records as r
 from ..protocol import KEEPER, Listener
 from . import changing, inserting, rates, reading, tallies
@@ -23,7 +24,7 @@ class SqlStorage:
     def __init__(self, database: Database) -> None:
         self.database = self._db = database
         self.location, self.remote = database.location, database.remote
-        self._prunable: dict[r.State, list[int]] = {}
+        self._prunable: dict[r.State, list[tuple[int, float]]] = {}
 
     def now(self) -> float:
         return self._db.now()
@@ -97,12 +98,20 @@ class SqlStorage:
             session.run(sql, queue=queue, group=group, limit=limit)
             session.rings.add(queue)
 
+    def rate_frees_at(self, key: str, rate: Rate) -> float | None:
+        with self._db.read() as session:
+            return rates.Ledger(session, self.now()).closed_until(key, rate)
+
     def counts(self) -> list[r.Count]:
         with self._db.read() as session:
             return reading.counts(session)
 
     def groups(self, queue: str | None, name: str | None, limit: int) -> list[r.GroupRecord]:
         with self._db.read() as session:
+            if not session.rows("SELECT 1 FROM walq_arrivals LIMIT 1"):
+                return reading.groups(session, queue, name, limit)
+        with self._db.write(durable=False) as session:
+            session.lock_lanes()
             return reading.groups(session, queue, name, limit)
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
@@ -241,7 +250,7 @@ class SqlStorage:
         if not found:
             return False
         with self._db.write(durable=False) as session:
-            changing.delete(session, found[: changing.STEP], [state], self.now(), pruning=True)
+            changing.prune(session, found[: changing.STEP], state, self.now())
         self._prunable[state] = found[changing.STEP :]
         return True
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ..protocol import KEEPER
+from .sharing import share
 
 _ANY = "any"
 _UNLOCKED = "unlocked"
@@ -90,10 +91,13 @@ class Bell:
     def _make(path: str, name: str) -> None:
         """Whoever may write the database may ring."""
         mode = os.stat(path).st_mode & 0o666
-        with suppress(FileExistsError):
-            os.mkdir(f"{path}-wake", mode | (mode & 0o444) >> 2)
-        with suppress(FileExistsError):
-            os.mkfifo(f"{path}-wake/{name}", mode)
+        for make, new, wanted in (
+            (os.mkdir, f"{path}-wake", mode | (mode & 0o444) >> 2),
+            (os.mkfifo, f"{path}-wake/{name}", mode),
+        ):
+            with suppress(FileExistsError):
+                make(new, wanted)
+                share(new, wanted)
 
     def _write(self, name: str) -> None:
         if (fifo := self._fifo(name, create=False)) is not None:
@@ -111,21 +115,18 @@ class Bell:
         self._write(_UNLOCKED)
 
     def await_unlock(self, seconds: float, eager: bool) -> None:
-        """Sleep until the lock is said to be free. Unless `eager`, leave it to whoever heard that first."""
-        deadline, fifo = time.monotonic() + seconds, None
+        """Sleep until the lock is said to be free. That wakes all who are `eager`, and one of the others."""
+        fifo = None
         with suppress(OSError):
             fifo = self._fifo(_UNLOCKED, create=True)
-        if fifo is None or seconds < 0.001:  # poll() cannot wait for less.
+        if fifo is None or (eager and seconds < 0.001):  # A poll cannot wait for less.
             time.sleep(seconds)
             return
-        poll = select.poll()
-        poll.register(fifo, select.POLLIN)
-        while (left := deadline - time.monotonic()) > 0 and poll.poll(left * 1000):
-            with suppress(BlockingIOError):
-                os.read(fifo, 1 << 16)
-                return
-            if eager:
-                return
+        with select.epoll() as waiting:
+            waiting.register(fifo, select.EPOLLIN if eager else select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            if waiting.poll(seconds if eager else seconds * 4):
+                with suppress(BlockingIOError):
+                    os.read(fifo, 1 << 16)
 
     def listen(self, queues: Sequence[str]) -> FifoListener:
         fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]

@@ -39,7 +39,11 @@ class BorrowedDatabase(Borrowed):
     def read(self) -> Iterator[Session]:
         if not self._connection.in_transaction:
             self._owner.connect()
-        yield SqliteSession(self._connection, self.location)
+        factory, self._connection.text_factory = self._connection.text_factory, str
+        try:
+            yield SqliteSession(self._connection, self.location)
+        finally:
+            self._connection.text_factory = factory
 
     @contextmanager
     def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:

@@ -20,7 +20,7 @@ from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
 from ..sql.database import PATIENCE, Database, Session
 from ..sql.inserting import bell_for
-from . import schema
+from .backup import new_file
 from .bell import Bell
 from .borrowed import BorrowedDatabase
 from .files import Files, patiently
@@ -92,8 +92,10 @@ class SqliteDatabase:
                 self._roll_back(connection, error)
                 raise
             self._commit(connection, "COMMIT", ())
-            self._committed(connection, session.rings)
+            self._checkpoint_if_due(connection)
             self._bell.unlocked()
+            for queue in session.rings:
+                self._bell.ring(queue)
             if durable:
                 self._sync()
         finally:
@@ -116,7 +118,8 @@ class SqliteDatabase:
         connection = self._pool.take()
         try:
             job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
-            self._committed(connection, (bell_for(row),))
+            self._bell.ring(bell_for(row))
+            self._checkpoint_if_due(connection)
             self._sync()
         finally:
             self._pool.give_back(connection)
@@ -136,9 +139,7 @@ class SqliteDatabase:
                 raise CommitUnknown(f"{self.location}: {error}; the write may or may not be stored") from error
             raise translate(error, self.location) from error
 
-    def _committed(self, connection: sqlite3.Connection, rings: Sequence[str] | set[str]) -> None:
-        for queue in rings:
-            self._bell.ring(queue)
+    def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
         files = self._files
         if files.wal and (size := files.wal.seek(0, os.SEEK_END)) > files.wal_limit:
             last_size, last_time = self._last_checkpoint
@@ -204,16 +205,8 @@ class SqliteDatabase:
         return fresh or before != self._version
 
     def backup(self, path: str) -> None:
-        if os.path.lexists(path):
-            raise StorageError(f"{path} already exists; a backup never overwrites a file")
-        unfinished = f"{os.path.abspath(path)}.{os.getpid()}.partial"
-        schema.prepare_file(unfinished, create=True)
         try:
-            with self.read() as session, closing(sqlite3.connect(unfinished)) as copy:
+            with new_file(path) as unfinished, self.read() as session, closing(sqlite3.connect(unfinished)) as copy:
                 session.connection.backup(copy)
-            os.rename(unfinished, path)
         except sqlite3.Error as error:
             raise translate(error, path) from error
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(unfinished)

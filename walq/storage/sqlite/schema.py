@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ...errors import StorageError
 from ..sql.database import VERSION, migrations, refuse_newer
+from .sharing import share
 
 MINIMUM_SQLITE = (3, 36)
 _NETWORK = {"9p", "afs", "ceph", "cifs", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "smb3", "smbfs"}
@@ -22,7 +23,7 @@ def filesystem(path: str) -> str:
     return ""
 
 
-def prepare_file(path: str, create: bool) -> None:
+def check_place(path: str) -> None:
     if sqlite3.sqlite_version_info < MINIMUM_SQLITE:
         raise StorageError(f"walq needs SQLite 3.36 or later, and this Python has {sqlite3.sqlite_version}")
     folder = os.path.dirname(path)
@@ -31,6 +32,10 @@ def prepare_file(path: str, create: bool) -> None:
             f"{path} is on a network filesystem ({kind}), where SQLite's locks and shared memory are unsafe; "
             "put it on a local disk, or use PostgreSQL"
         )
+
+
+def prepare_file(path: str, create: bool) -> None:
+    check_place(path)
     if os.path.exists(path):
         if not os.access(path, os.R_OK | os.W_OK, effective_ids=True):
             raise StorageError(f"cannot write {path}; this user needs to write it and its folder")
@@ -40,6 +45,7 @@ def prepare_file(path: str, create: bool) -> None:
     try:
         # SQLite's own mode would let every user read the jobs and no group member add one.
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o660))
+        share(path, 0o660)
     except FileExistsError:
         pass
     except OSError as error:

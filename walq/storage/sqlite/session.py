@@ -94,7 +94,7 @@ class SqliteSession:
             raise translate(error, self._location) from error
 
     def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
-        ((last,),) = self.rows(f"SELECT {_LAST_ID}")
+        last = self.last_id()
         ids = range(last + 1, last + 1 + len(each["args"]))
         columns, shared = ("id", *each), list(same.values())
         cells = list(chain.from_iterable(zip(ids, *each.values(), strict=True)))
@@ -106,8 +106,11 @@ class SqliteSession:
                 done = starts[-1] + step
         return ids
 
-    def retire_ids(self) -> None:
-        self.run(f"UPDATE walq_meta SET value = {_LAST_ID} WHERE name = 'last_id'")
+    def last_id(self) -> int:
+        return int(self.rows(f"SELECT {_LAST_ID}")[0][0])
+
+    def retire_ids(self, at_least: int = 0) -> None:
+        self.run(f"UPDATE walq_meta SET value = max({_LAST_ID}, :id) WHERE name = 'last_id'", id=at_least)
 
     def lock_lanes(self) -> None:
         """The write lock covers them, and a trigger puts arrivals into lanes at once."""

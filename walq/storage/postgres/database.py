@@ -1,0 +1,160 @@
+"""Transactions on walq's own PostgreSQL connections. Settings are local to each, which suits a pooler."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import psycopg
+
+from ...errors import CommitUnknown, DatabaseBusy, StorageError
+from ..protocol import Listener, Settings
+from ..sql.database import PATIENCE, Database, Session
+from ..sql.inserting import bell_for
+from .bell import CHANNEL, NotifyListener, Ringer, notify
+from .borrowed import BorrowedDatabase
+from .server import Server
+from .session import PostgresSession, translate
+
+# A queue's statistics are always out of date, and each statement is written for one index.
+_PLANS = "".join(f"SET LOCAL {name} = off; " for name in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"))
+_PLANS += "SET LOCAL plan_cache_mode = force_generic_plan; "
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
+
+
+@cache
+def _insert_one(columns: tuple[str, ...], ring: bool, lazy: bool) -> str:
+    insert = f"INSERT INTO walq_jobs ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)})"
+    ringing = f", pg_notify('{CHANNEL}', :bell)" if ring else ""
+    return f"{insert} RETURNING id{ringing}" + (", set_config('synchronous_commit', 'off', true)" if lazy else "")
+
+
+class PostgresDatabase:
+    remote = True
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._server = Server(url, settings)
+        self.location = self._server.location
+        self._clock, self._lazy = settings.clock, settings.durability == "normal"
+        self._ringer = Ringer()
+        self._snapshot = ""
+
+    def now(self) -> float:
+        return self._clock() if self._clock else self._server.now(PATIENCE)
+
+    def connect(self) -> None:
+        self._server.give_back(self._server.take(PATIENCE))
+
+    def close(self) -> None:
+        self._server.close()
+
+    def on(self, connection: Any) -> Database:
+        return BorrowedDatabase(self, self._server, connection)
+
+    @contextmanager
+    def _session(self, patience: float) -> Iterator[PostgresSession]:
+        connection = self._server.take(patience)
+        try:
+            yield PostgresSession(connection, self.location)
+        finally:
+            self._server.give_back(connection)
+
+    @contextmanager
+    def _transaction(self, begin: str, patience: float) -> Iterator[PostgresSession]:
+        with self._session(patience) as session:
+            session.script(begin)
+            try:
+                yield session
+            except BaseException as cause:
+                self._roll_back(session, cause)
+                raise
+
+    def _roll_back(self, session: PostgresSession, cause: BaseException) -> None:
+        try:
+            session.script("ROLLBACK")
+        except StorageError as error:
+            if not session.connection.closed:  # The server rolls back for a connection that it has lost.
+                raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
+
+    @contextmanager
+    def _committing(self, session: PostgresSession) -> Iterator[None]:
+        try:
+            yield
+        except DatabaseBusy as error:
+            if session.connection.closed:
+                message = f"{self.location}: the connection was lost; the write may or may not be stored"
+                raise CommitUnknown(message) from error.__cause__
+            raise
+
+    @contextmanager
+    def _writing(self, settings: str, patience: float) -> Iterator[PostgresSession]:
+        lazy = "SET LOCAL synchronous_commit = off" if self._lazy else ""
+        with self._transaction(_BEGIN + settings + lazy, patience) as session:
+            yield session
+            with self._committing(session):
+                session.script(notify(self._ringer.due(session.rings), session.connection) + "COMMIT")
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_PLANS}", PATIENCE) as session:
+            yield session
+            session.script("COMMIT")
+
+    def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]:
+        # Every commit is synced: a claim that a restart of the server undid would leave its job with two owners.
+        # The idle timeout frees the locks of a host that is cut off in mid-transaction.
+        waits = f"SET LOCAL lock_timeout = {int(max(patience, 1.5) * 1000)}; "
+        waits += f"SET LOCAL idle_in_transaction_session_timeout = '{60 if durable else 5}s'; "
+        return self._writing(_PLANS + waits, patience)
+
+    @contextmanager
+    def lend(self) -> Iterator[Session]:
+        with self._writing("", PATIENCE) as session:
+            connection, raised = session.connection, None
+            factories = connection.row_factory, connection.cursor_factory
+            try:
+                with connection.transaction():  # Inside it, psycopg refuses commit() and rollback().
+                    try:
+                        yield session
+                    except BaseException as error:
+                        raised = error
+                        raise
+            except psycopg.Error as error:
+                if error is raised and not connection.closed:
+                    raise
+                raise translate(error, self.location) from error
+            finally:
+                connection.row_factory, connection.cursor_factory = factories
+
+    def insert_job(self, row: Mapping[str, Any]) -> int:
+        with self._session(PATIENCE) as session, self._committing(session):
+            ring = bool(self._ringer.due([bell := bell_for(row)]))
+            return int(session.rows(_insert_one(tuple(row), ring, self._lazy), bell=bell, **row)[0][0])
+
+    def sync(self) -> None:
+        """Each commit has been synced already."""
+
+    def ring(self, queue: str) -> None:
+        with self._session(PATIENCE) as session:
+            session.script(notify([queue], session.connection))
+
+    def listen(self, queues: Sequence[str]) -> Listener:
+        return NotifyListener(self._server.open(), queues, self.location)
+
+    def changed(self) -> bool:
+        with self._session(0) as session:
+            before, ((self._snapshot,),) = self._snapshot, session.rows("SELECT pg_current_snapshot()::text")
+        return bool(before != self._snapshot)
+
+    def backup(self, path: str) -> None:
+        """The backup is a SQLite queue, which `walq copy` can put back."""
+        from ..sql.copying import copy
+        from ..sqlite.backup import new_file
+        from ..sqlite.database import SqliteDatabase
+
+        with new_file(path) as unfinished:
+            target = SqliteDatabase(unfinished, Settings())
+            try:
+                copy(self, target)
+            finally:
+                target.close()

@@ -1,0 +1,178 @@
+"""Reaching the server: its address without the password, this process's connections, its schema and its clock."""
+
+import os
+import re
+import select
+import time
+from contextlib import closing
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from ...errors import ConfigError, DatabaseBusy, StorageError
+from ..protocol import Settings
+from ..sql.database import VERSION, migrations, refuse_newer
+from .session import Connection, PostgresSession, translate
+
+MINIMUM_SERVER = 13
+_MAX_IDLE = 4
+_CLOCK_CHECK = 10.0
+# Without these, a connection whose packets vanish would hang for a quarter of an hour.
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 15_000,
+    "fallback_application_name": "walq",
+}
+_REFUSED = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for")
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """libpq's complaints quote the URL, so none of them is passed on."""
+    scheme, _, rest = url.partition("://")
+    authority, _, tail = rest.partition("/")
+    try:
+        if authority.count("@") > 1 or ("@" in tail and "=" not in tail.partition("@")[0]):
+            raise psycopg.ProgrammingError
+        parts = conninfo_to_dict(f"{scheme.lower()}://{rest}")
+        if not re.fullmatch(r"[0-9,]*", str(parts.get("port", ""))):
+            raise psycopg.ProgrammingError
+    except psycopg.ProgrammingError:
+        pass
+    else:
+        return parts
+    raise ConfigError(
+        "this is not a PostgreSQL URL; write postgresql://user:password@host:port/database, "
+        "with any @ / % or space in the password percent-encoded"
+    )
+
+
+def _elapsed() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _is_alive(connection: Connection) -> bool:
+    """An idle connection has something to read only if the server has hung up."""
+    poll = select.poll()
+    poll.register(connection.fileno(), select.POLLIN)
+    return not poll.poll(0)
+
+
+class Server:
+    def __init__(self, url: str, settings: Settings) -> None:
+        parts = _parse(url)
+        self._parameters: dict[str, Any] = _DEFAULTS | parts | {"client_encoding": "UTF8"}
+        port = f":{parts['port']}" if "port" in parts else ""
+        self.location = f"postgresql://{parts.get('host', '')}{port}/{parts.get('dbname', '')}"
+        self._settings = settings
+        # By process id: psycopg leaves a connection alone in any process but the one that opened it.
+        self._idle: dict[int, list[Connection]] = {}
+        self._offset: float | None = None
+        self._offset_at = 0.0
+        self.identity: tuple[Any, ...] | None = None
+
+    def open(self) -> Connection:
+        try:
+            connection = psycopg.connect(autocommit=True, prepare_threshold=1, **self._parameters)
+        except psycopg.Error as error:
+            failure = translate(error, self.location)
+            if _REFUSED.search(str(error)):
+                failure = StorageError(f"{self.location} refused the connection: {' '.join(str(error).split())}")
+            # The driver's error holds the connection's parameters, password and all.
+            raise failure from type(error)(str(error))
+        try:
+            session = PostgresSession(connection, self.location)
+            for sql in self._settings.initialization:
+                session.script(sql)
+            if self.identity is None:
+                self._migrate(session)
+                self.identity = identify(session)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _version(self, session: PostgresSession) -> int:
+        tables = "SELECT 1 FROM pg_class WHERE relname = 'walq_meta' AND pg_table_is_visible(oid)"
+        if not session.rows(tables):
+            return 0
+        ((version,),) = session.rows("SELECT value FROM walq_meta WHERE name = 'version'")
+        refuse_newer(version, self.location)
+        return int(version)
+
+    def _migrate(self, session: PostgresSession) -> None:
+        if session.connection.info.server_version < MINIMUM_SERVER * 10_000:
+            raise StorageError(f"{self.location}: walq needs PostgreSQL {MINIMUM_SERVER} or later")
+        if self._version(session) == VERSION:
+            return
+        if not self._settings.create:
+            raise StorageError(f"{self.location} holds no queue of this version yet; start walq-supervise first")
+        session.script("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('walq'), 0)")
+        version = self._version(session)
+        for number, script in enumerate(migrations(__package__)[version:], version + 1):
+            session.script(script)
+            session.run("UPDATE walq_meta SET value = :number WHERE name = 'version'", number=number)
+        session.script("COMMIT")
+
+    def take(self, patience: float) -> Connection:
+        idle, deadline = self._idle.setdefault(os.getpid(), []), time.monotonic() + patience
+        while True:
+            try:
+                connection = idle.pop()
+            except IndexError:
+                try:
+                    connection = self.open()
+                except DatabaseBusy:
+                    if time.monotonic() >= deadline:
+                        raise
+                    time.sleep(0.1)
+                    continue
+            if _is_alive(connection) and (_elapsed() < self._offset_at + _CLOCK_CHECK or self._read_clock(connection)):
+                return connection
+            connection.close()
+
+    def give_back(self, connection: Connection) -> None:
+        idle = self._idle.setdefault(os.getpid(), [])
+        if connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE and len(idle) < _MAX_IDLE:
+            idle.append(connection)
+        else:
+            connection.close()
+
+    def _read_clock(self, connection: Connection) -> bool:
+        """Learn how the server's clock stands to this machine's, to within half a round trip."""
+        try:
+            before = _elapsed()
+            with closing(connection.execute("SELECT extract(epoch FROM clock_timestamp())::float8")) as cursor:
+                ((server,),) = cursor.fetchall()
+        except psycopg.OperationalError:
+            return False
+        self._offset_at = after = _elapsed()
+        offset = server - (before + after) / 2
+        if self._offset is None or abs(offset - self._offset) > after - before:
+            self._offset = offset
+        return True
+
+    def now(self, patience: float) -> float:
+        while self._offset is None:
+            self._offset_at = float("-inf")
+            self.give_back(self.take(patience))
+        return _elapsed() + self._offset
+
+    def close(self) -> None:
+        idle = self._idle.get(os.getpid(), [])
+        while idle:
+            idle.pop().close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_idle"):
+            self.close()
+
+
+def identify(session: PostgresSession) -> tuple[Any, ...] | None:
+    """What tells one queue from another, by whatever address it is reached."""
+    if session.rows("SELECT to_regclass('walq_meta')") == [(None,)]:
+        return None
+    return session.rows("SELECT value, current_database() FROM walq_meta WHERE name = 'identity'")[0]

@@ -1,0 +1,125 @@
+"""Running the shared SQL on a psycopg connection, and turning the driver's errors into walq's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+import psycopg
+from psycopg.rows import tuple_row
+
+from ...errors import DatabaseBusy, DiskFull, InvalidOption, StorageError
+from ..sql.database import Row
+
+Connection = psycopg.Connection[Any]
+
+_TYPES = dict.fromkeys(("due", "enqueued_at", "ttl"), "float8")
+_TYPES |= dict.fromkeys(("priority", "group_limit", "size", "unique_held"), "integer")
+_SHARDS = 64
+# Worth trying again: a lost connection, a conflict, a lock timeout, too many connections, a server going down.
+_PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", "23505")
+
+
+def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOption:
+    code, text = error.sqlstate or "", " ".join(str(error).split())
+    if code == "53100":
+        return DiskFull(f"the disk of {location} is full; free some space")
+    if code == "54000" and "index row" in text:
+        return InvalidOption("a job's queue, task, group and rate key together may have 2,600 bytes on PostgreSQL")
+    if code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
+        return DatabaseBusy(f"{location} is busy or out of reach: {text}")
+    return StorageError(f"{location}: {text}")
+
+
+@cache
+def _dialect(sql: str) -> tuple[str, frozenset[str]]:
+    """The statement as PostgreSQL speaks it, and the names of its list parameters."""
+    lists = frozenset(re.findall(r"\bIN :(\w+)", sql))
+    if "NOT INDEXED" in sql:
+        # Statistics lag a queue, and would make a partial index look better than the key that is meant.
+        head, where, conditions = sql.partition("WHERE")
+        sql = head + where + conditions.replace("state = '", "state || '' = '")
+    sql = re.sub(r"\b(INDEXED BY \w+|NOT INDEXED)", "", sql)
+    sql = re.sub(r"\bIN (:\w+)", r"= ANY(\1)", sql).replace("IN EACH{", "= ANY(ARRAY(").replace("}", "))")
+    return re.sub(r"(?<!:):([a-z]\w*)", r"%(\1)s", sql).replace("?", "%s"), lists
+
+
+@cache
+def _insert_many(same: tuple[str, ...], each: tuple[str, ...]) -> str:
+    def cast(value: str, column: str) -> str:
+        return f"CAST({value} AS {_TYPES.get(column, 'text')})"
+
+    lists = ", ".join(f"json_array_elements_text(CAST(:{column} AS json))" for column in each)
+    values = [cast(f":{column}", column) for column in same] + [cast(column, column) for column in each]
+    return f"""WITH given AS MATERIALIZED (
+        SELECT nextval('walq_jobs_id_seq') AS id, * FROM ROWS FROM ({lists}) AS given ({", ".join(each)})
+    ), stored AS (
+        INSERT INTO walq_jobs (id, {", ".join(same + each)}) SELECT id, {", ".join(values)} FROM given
+        {"ON CONFLICT DO NOTHING" if "unique_key" in same + each else ""}
+    ) SELECT CAST(json_agg(id) AS text) FROM given"""
+
+
+class PostgresSession:
+    def __init__(self, connection: Connection, location: str) -> None:
+        self.connection, self._location = connection, location
+        self.rings: set[str] = set()
+        try:
+            self.shard = connection.pgconn.backend_pid % _SHARDS
+        except psycopg.Error as error:
+            raise translate(error, location) from error
+        self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
+
+    def _execute(self, sql: str, parameters: dict[str, Any]) -> None:
+        sql, lists = _dialect(sql)
+        for name in lists:
+            items = parameters[name]
+            # An array literal takes its type from the column, and is much quicker to make than psycopg's arrays.
+            literal = not items or isinstance(items[0], int)
+            parameters[name] = f"{{{','.join(map(str, items))}}}" if literal else list(items)
+        try:
+            self._cursor.execute(sql, parameters)
+        except psycopg.Error as error:
+            raise translate(error, self._location) from error
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
+        self._execute(sql, parameters)
+        return self._cursor.fetchall()
+
+    def run(self, sql: str, /, **parameters: Any) -> int:
+        self._execute(sql, parameters)
+        return self._cursor.rowcount
+
+    def many(self, sql: str, rows: Sequence[Row], /) -> int:
+        if not rows:
+            return 0
+        try:
+            if len(rows) == 1:
+                self._cursor.execute(_dialect(sql)[0], rows[0])
+            else:
+                self._cursor.executemany(_dialect(sql)[0], rows)
+        except psycopg.Error as error:
+            raise translate(error, self._location) from error
+        return self._cursor.rowcount
+
+    def script(self, sql: str) -> None:
+        """Statements without parameters, in one round trip."""
+        try:
+            self._cursor.execute(sql, prepare=False)
+        except psycopg.Error as error:
+            raise translate(error, self._location) from error
+
+    def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
+        lists = {column: msgspec.json.encode(values).decode() for column, values in each.items()}
+        ((ids,),) = self.rows(_insert_many(tuple(same), tuple(each)), **same, **lists)
+        return msgspec.json.decode(ids, type=list[int])
+
+    def last_id(self) -> int:
+        return int(self.rows("SELECT last_value - CAST(NOT is_called AS integer) FROM walq_jobs_id_seq")[0][0])
+
+    def retire_ids(self, at_least: int = 0) -> None:
+        if at_least and at_least > self.last_id():  # A sequence never goes back by itself.
+            self.run("SELECT setval('walq_jobs_id_seq', :id)", id=at_least)
+
+    def lock_lanes(self) -> None:
+        self.run("SELECT walq_lock_lanes()")

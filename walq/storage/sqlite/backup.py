@@ -1,0 +1,28 @@
+"""A backup file that appears whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ...errors import StorageError
+from . import schema
+
+
+@contextmanager
+def new_file(path: str) -> Iterator[str]:
+    """Yields the path of an empty file to fill, which then takes the name `path`."""
+    if os.path.lexists(path):
+        raise StorageError(f"{path} already exists; a backup never overwrites a file")
+    unfinished = f"{os.path.abspath(path)}.{os.getpid()}.partial"
+    schema.prepare_file(unfinished, create=True)
+    try:
+        yield unfinished
+        os.rename(unfinished, path)
+        folder = os.open(os.path.dirname(unfinished), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(unfinished)

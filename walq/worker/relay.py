@@ -1,0 +1,39 @@
+"""For a remote database, one listener in the keeper wakes the tree's workers.
+
+A ring from a server reaches every listener, so a listener in each worker would cost a connection each, and send
+them all after one job.
+"""
+
+from collections.abc import Callable
+
+from ..storage import Storage
+from ..storage.protocol import QUIET
+from .scoreboard import Board, Slot, clock
+from .waiting import Ear, Waker
+
+_ECHOES = (1.5 * QUIET, 6 * QUIET)
+"""When to look again after a ring, for jobs whose producer kept quiet."""
+
+
+class Relay:
+    def __init__(self, storage: Storage, board: Board, poke: Callable[[Slot], None]) -> None:
+        self._board, self._poke, self._waker = board, poke, Waker()
+        self._ear = Ear(storage, (), self._waker)
+        self._stopped = False
+
+    def run(self) -> None:
+        echoes: list[float] = []
+        while not self._stopped:
+            if self._ear.wait(echoes[0] - clock() if echoes else None):
+                echoes = [clock() + delay for delay in _ECHOES]
+            elif echoes and clock() >= echoes[0]:
+                del echoes[0]
+            else:
+                continue
+            for slot in {slot.pool: slot for slot in self._board.ready() if slot.idle}.values():
+                self._poke(slot)
+        self._ear.close()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._waker.wake()
