@@ -1,0 +1,108 @@
+"""The `walq` command. Each verb is a function of that name, in a module that is imported only when it is asked for."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from .. import fields
+from ..default import configure
+from ..errors import ConfigError, WalqError
+from .output import complain
+
+VERBS = {
+    "init": "init",
+    "enqueue": "enqueue",
+    "stats": "stats",
+    "top": "top",
+    "jobs": "jobs",
+    "show": "show",
+    "retry": "change",
+    "cancel": "change",
+    "delete": "change",
+    "clear": "change",
+    "pause": "pause",
+    "resume": "pause",
+    "workers": "workers",
+    "schedules": "schedules",
+    "backup": "backup",
+    "doctor": "doctor",
+}
+"""The module of each verb."""
+
+_EX_CONFIG = 78
+_PLAIN: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+}
+
+
+class _Verbs(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in VERBS:
+            ctx.fail(f"there is no command {cmd_name!r}; {fields.suggest(cmd_name, VERBS)}")
+        verb = typer.Typer(**_PLAIN)
+        verb.command(cmd_name)(getattr(import_module(f".{VERBS[cmd_name]}", __name__), cmd_name))
+        command = typer.main.get_command(verb)
+        command.params += self.params  # So that --config may follow the verb too.
+        return command
+
+    def invoke(self, ctx: Any) -> None:
+        try:
+            super().invoke(ctx)
+        finally:
+            sys.stdout.flush()  # Here, and not at exit, where a failure could not be reported.
+
+
+app = typer.Typer(cls=_Verbs, **_PLAIN)
+
+
+def _use_config(path: str | None) -> None:
+    if path is not None:
+        configure(path)
+
+
+@app.callback(invoke_without_command=True)
+def walq(
+    context: typer.Context,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            "--config",
+            "-c",
+            metavar="FILE",
+            callback=_use_config,
+            expose_value=False,
+            help="The queue.toml. Default: $WALQ_CONFIG, or ./queue.toml.",
+        ),
+    ] = None,
+) -> None:
+    """Enqueue, inspect and manage walq's jobs. walq-supervise runs them."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(app(prog_name="walq", standalone_mode=False))
+    except typer.Abort:
+        problem, status = "nothing was changed", 1
+    except typer.TyperException as error:
+        problem, status = error.format_message(), error.exit_code
+    except ConfigError as error:
+        problem, status = str(error), _EX_CONFIG
+    except (WalqError, OSError) as error:
+        problem, status = str(error), 1
+    complain(problem)
+    sys.stdout = io.StringIO()  # What could not be written must not be tried again at exit.
+    sys.exit(status)

@@ -1,0 +1,94 @@
+"""From JSON text, on the command line or as JSON Lines, to checked jobs."""
+
+import io
+import json
+import os
+import stat
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from .. import registry
+from ..client import Client
+from ..errors import InvalidArguments, InvalidOption
+from ..prepared import Prepared
+from ..tasks import Enqueuer
+
+Prepare = Callable[[str], Prepared[Any]]
+
+_LINES_PER_UPDATE = 500
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.60} is given twice; keep one")
+    return members
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        text.encode()
+        value = _decode(text)
+    except UnicodeEncodeError:
+        raise InvalidArguments("it is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno} of {text.strip()!r:.60}"
+        raise InvalidArguments(f"expected one whole JSON object: {problem}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArguments(str(error)) from None
+    if not isinstance(value, dict):
+        raise InvalidArguments(f'expected a JSON object keyed by parameter name, like {{"n": 1}}, not {text:.60}')
+    return value
+
+
+def preparer(client: Client, source: Enqueuer[..., Any]) -> Prepare:
+    """A function that makes a job from the text of its arguments, refusing all that enqueueing it would."""
+    task = registry.tasks.get(source.name)
+    build = client._definitions.builder(source, client.storage.catalog)
+
+    def prepare(text: str) -> Prepared[Any]:
+        named = _object(text)
+        # Through the annotated types, so that each value is stored, and fills a template, as it does from Python.
+        args, kwargs = task.codec.decode(text) if task else ((), named)
+        job = source.prepare(*args, **kwargs)
+        build(job.arguments, job.headers)
+        return job
+
+    return prepare
+
+
+def is_redirected() -> bool:
+    """Whether standard input is a pipe or a file, and not a terminal or /dev/null."""
+    return sys.stdin is not None and stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+
+
+def progress_bar() -> Progress:
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    shown = sys.stderr.isatty() and not os.isatty(0)
+    return Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not shown)
+
+
+def read_lines(prepare: Prepare, progress: Progress) -> list[Prepared[Any]]:
+    """A job for each line of standard input that is not blank."""
+    bar = progress.add_task("reading", total=os.fstat(0).st_size or None)
+    jobs, read = [], 0
+    lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
+    for number, text in enumerate(lines, 1):
+        try:
+            if not text.isspace():
+                jobs.append(prepare(text.rstrip("\n")))
+        except (InvalidArguments, InvalidOption) as error:
+            raise InvalidArguments(f"line {number}: {error}; nothing was enqueued") from None
+        read += len(text)
+        if number % _LINES_PER_UPDATE == 0:
+            progress.update(bar, completed=read, description=f"checked {number:,} lines")
+    progress.remove_task(bar)
+    return jobs

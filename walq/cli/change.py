@@ -1,0 +1,122 @@
+"""`walq retry`, `cancel`, `delete` and `clear`."""
+
+import os
+from array import array
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from ..client import Client, selection
+from ..errors import Conflict, InvalidOption, JobNotFound
+from ..storage.records import FINISHED, WAITING, Selection, State
+from .common import Group, Json, Queue, States, Task, filters, open_client
+from .output import complain, counted, print_json, say
+
+Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="The jobs, unless filters choose them.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+_ById = Callable[[Client, int], int]
+_ByFilters = Callable[..., int]
+
+
+def _change(
+    done: str, ids: list[int] | None, chosen: dict[str, Any], by_id: _ById, by_filters: _ByFilters, as_json: bool
+) -> None:
+    """A job that is refused is named, and does not hold up the others."""
+    if bool(ids) == bool(chosen):
+        raise InvalidOption("give either job ids or filters (--state, --queue, --task, --group)")
+    refused = False
+    with open_client() as client:
+        changed = by_filters(client, **chosen) if chosen else 0
+        for job_id in dict.fromkeys(ids or ()):
+            try:
+                changed += by_id(client, job_id)
+            except (Conflict, JobNotFound, InvalidOption) as error:
+                complain(error)
+                refused = True
+    if as_json:
+        print_json({done: changed})
+    elif changed or not refused:
+        say(f"{done} {counted(changed)}")
+    if refused:
+        raise typer.Exit(1)
+
+
+def _cancel_one(client: Client, job_id: int) -> int:
+    if not (changed := client.cancel(job_id)) and client.get(job_id).state != State.CANCELLED:
+        raise Conflict(f"job {job_id} has completed, so it is too late to cancel it")
+    return changed
+
+
+def _delete_matching(client: Client, *, yes: bool, **chosen: Any) -> int:
+    """Deletes only the jobs that were counted in the question, whatever arrives while it waits for an answer."""
+    wanted: Selection = selection(**chosen)
+    if State.RUNNING in wanted.states:
+        raise InvalidOption("a running job cannot be deleted; cancel it first")
+    wanted = msgspec.structs.replace(wanted, states=wanted.states or (*WAITING, *FINISHED))
+    # Newest first, so that dependents go before their parents.
+    pages = [array("q", ids) for ids in client._pages(wanted, newest_first=True)]
+    if pages and not yes:
+        jobs = counted(sum(map(len, pages)))
+        if not os.isatty(0):
+            raise InvalidOption(f"this would delete {jobs}, and there is no terminal to ask on; add --yes")
+        typer.confirm(f"Delete {jobs} for good?", abort=True, err=True)
+    return sum(client.storage.delete(list(ids), wanted.states) for ids in pages)
+
+
+def retry(
+    ids: Ids = None,
+    state: States = None,
+    queue: Queue = None,
+    task: Task = None,
+    group: Group = None,
+    as_json: Json = False,
+) -> None:
+    """Start failed or expired jobs afresh.
+
+    A cancelled job is retried only by its id, or with --state cancelled.
+    """
+    _change("retried", ids, filters(state, queue, task, group), Client.retry, Client.retry, as_json)
+
+
+def cancel(
+    ids: Ids = None,
+    state: States = None,
+    queue: Queue = None,
+    task: Task = None,
+    group: Group = None,
+    as_json: Json = False,
+) -> None:
+    """Cancel jobs, interrupting running ones.
+
+    The jobs that wait for them are cancelled too.
+    """
+    _change("cancelled", ids, filters(state, queue, task, group), _cancel_one, Client.cancel, as_json)
+
+
+def delete(
+    ids: Ids = None,
+    state: States = None,
+    queue: Queue = None,
+    task: Task = None,
+    group: Group = None,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Delete jobs that are not running.
+
+    The jobs that wait for them are cancelled. With filters, it asks first.
+    """
+    chosen = filters(state, queue, task, group)
+    _change("deleted", ids, chosen, Client.delete, partial(_delete_matching, yes=yes), as_json)
+
+
+def clear(queue: Queue = None, yes: Yes = False, as_json: Json = False) -> None:
+    """Delete all the waiting jobs.
+
+    Those are the scheduled, blocked and pending ones. It asks first.
+    """
+    delete(state=list(WAITING), queue=queue, yes=yes, as_json=as_json)

@@ -1,0 +1,28 @@
+"""The options and the client that the verbs share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ..client import Client
+from ..default import config_path
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+States = Annotated[
+    list[str] | None,
+    typer.Option("--state", "-s", metavar="STATE", help="Only jobs in this state. Repeat it, or use commas."),
+]
+Queue = Annotated[str | None, typer.Option("--queue", "-q", metavar="NAME", help="Only jobs of this queue.")]
+Task = Annotated[str | None, typer.Option("--task", "-t", metavar="NAME", help="Only jobs of this task.")]
+Group = Annotated[str | None, typer.Option("--group", "-g", metavar="NAME", help="Only jobs of this group.")]
+
+
+def open_client(create: bool = False) -> Client:
+    return Client.from_config(config_path(), create=create)
+
+
+def filters(state: list[str] | None, queue: str | None, task: str | None, group: str | None) -> dict[str, Any]:
+    """The filters that were given, as the client's keywords."""
+    states = [word for words in state for word in words.split(",")] if state else None
+    given = {"state": states, "queue": queue, "task": task, "group": group}
+    return {name: value for name, value in given.items() if value is not None}

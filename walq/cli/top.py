@@ -1,0 +1,158 @@
+"""`walq top`."""
+
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+from msgspec import Struct
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from .. import fields, options
+from ..client import Client
+from ..errors import StorageError
+from ..job import Job
+from ..reports import Stats
+from ..storage.records import State
+from ..units import format_duration
+from .common import Json, open_client
+from .output import console, counted, line, print_json, relative, table
+from .show import describe_progress
+from .stats import queues_table
+from .workers import WorkerView, read_workers, workers_table
+
+_RECENT = 300
+_ALL_TIME = 2**31 - 1
+_MOST_RUNNING = 50
+
+
+class Activity(Struct):
+    """One task's recent runs. `ran` and `waited` are seconds, summed over the `runs`."""
+
+    runs: int = 0
+    outcomes: dict[str, int] = {}
+    ran: float = 0.0
+    waited: float = 0.0
+
+
+class Frame(Struct, frozen=True):
+    at: float
+    completed: int
+    stats: Stats
+    tasks: dict[str, Activity]
+    running: list[Job[Any]]
+    workers: list[WorkerView]
+
+
+def _read(client: Client) -> Frame:
+    storage = client.storage
+    now = storage.now()
+    completed = sum(tally.runs for tally in storage.tallies(0, _ALL_TIME) if tally.outcome == State.COMPLETED)
+    tasks: dict[str, Activity] = {}
+    for tally in storage.tallies(now - _RECENT, _ALL_TIME):
+        if tally.task and tally.outcome not in (State.CANCELLED, State.EXPIRED):
+            task = tasks.setdefault(tally.task, Activity())
+            task.outcomes[tally.outcome] = task.outcomes.get(tally.outcome, 0) + tally.runs
+            task.runs, task.ran, task.waited = task.runs + tally.runs, task.ran + tally.ran, task.waited + tally.waited
+    tasks = dict(sorted(tasks.items(), key=lambda item: -item[1].runs))
+    running = list(islice(client.jobs(State.RUNNING), _MOST_RUNNING))
+    return Frame(now, completed, client.stats(), tasks, running, read_workers(storage))
+
+
+def _draw(frame: Frame, heading: str, height: int) -> RenderableType:
+    """The three lists share the lines that the queues leave."""
+    room = max((height - len(frame.stats.queues) - 11) // 3, 1)
+    parts: list[RenderableType] = [Text(line(heading), "bold"), "", queues_table(frame.stats)]
+    if frame.stats.paused_tasks:
+        parts.append(Text(line(f"paused tasks: {', '.join(frame.stats.paused_tasks)}")))
+    if frame.tasks:
+        outcomes = ["completed", "retried", "failed"]
+        rows = [
+            [
+                name,
+                *(task.outcomes.get(outcome, 0) for outcome in outcomes),
+                *(format_duration(seconds / task.runs) for seconds in (task.ran, task.waited)),
+            ]
+            for name, task in islice(frame.tasks.items(), room)
+        ]
+        numbers = [*outcomes, "mean run", "mean wait"]
+        parts += ["", table([f"last {format_duration(_RECENT)}", *numbers], rows, right=numbers)]
+    if frame.running:
+        running = [
+            [str(job.id), job.task, relative(job.started_at, frame.at), describe_progress(job.progress)[:60]]
+            for job in frame.running[:room]
+        ]
+        parts += ["", table(["running", "task", "started", "progress"], running)]
+    parts += ["", workers_table(frame.workers[:room], frame.at) if frame.workers else "no worker is running"]
+    return Group(*parts)
+
+
+def _heading(frame: Frame, before: Frame | None = None) -> str:
+    live = counted(sum(worker.state != "lost" for worker in frame.workers), "worker")
+    if before is None or frame.at <= before.at:
+        return f"walq  {live}"
+    return f"walq  {live}  {(frame.completed - before.completed) / (frame.at - before.at):,.1f} jobs/s"
+
+
+@contextmanager
+def _keyboard() -> Iterator[Callable[[float], bool]]:
+    """Gives a function that waits for some seconds and says whether the user wants to quit."""
+
+    def quits(seconds: float) -> bool:
+        pressed = select.select([0] if os.isatty(0) else [], [], [], seconds)[0]
+        return bool(pressed) and os.read(0, 1) in (b"q", b"Q", b"")
+
+    if not os.isatty(0):
+        yield quits
+        return
+    saved = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield quits
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, saved)
+
+
+def _watch(client: Client, frame: Frame, out: Console, seconds: float) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either way the terminal is put back.
+    heading = _heading(frame)
+    with suppress(KeyboardInterrupt), _keyboard() as quits, Live(console=out, screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(_draw(frame, f"{heading}  {time.strftime('%X')}  q quits", out.height), refresh=True)
+            if quits(seconds):
+                return
+            try:
+                before, frame = frame, _read(client)
+                heading = _heading(frame, before)
+            except StorageError as error:
+                heading = f"out of date: {error}"
+
+
+def top(
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="The time between updates.")] = "1s",
+    as_json: Json = False,
+) -> None:
+    """Watch queues, tasks and workers live.
+
+    With --json, or without a terminal, it prints once.
+    """
+    seconds = options.checked({"interval": interval}, {"interval": fields.period}, "top")["interval"]
+    with open_client() as client:
+        frame = _read(client)
+        if as_json:
+            running = [job.as_dict() for job in frame.running]
+            print_json({"stats": frame.stats, "tasks": frame.tasks, "running": running, "workers": frame.workers})
+        elif sys.stdout.isatty():
+            _watch(client, frame, console(), seconds)
+        else:
+            console().print(_draw(frame, _heading(frame), sys.maxsize))

@@ -1,0 +1,121 @@
+"""Why a waiting job is not running. Read from the database alone, with no user code."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from .catalog import Definition
+from .client import Client
+from .job import Job
+from .storage import Storage
+from .storage.records import FINISHED, WAITING, JobRecord, Selection, State, WorkerInfo, WorkerRecord
+from .units import format_duration
+from .worker import machine
+
+_PARENTS_NAMED = 10
+
+
+class Reason(Struct, frozen=True):
+    """`kind` is one of not_due, parents, paused, no_worker, no_pool, unknown_task, condition, group, rate, batch
+    and turn."""
+
+    kind: str
+    text: str
+
+
+def is_live(worker: WorkerRecord, now: float) -> bool:
+    """A dead worker stays registered until some keeper expires its lease."""
+    info = worker.info
+    gone = bool(info.machine) and info.machine == machine.identity() and machine.is_gone(info.pid)
+    return not gone and now - worker.seen_at <= info.lease
+
+
+def live_workers(storage: Storage) -> list[WorkerInfo]:
+    workers, now = storage.workers(), storage.now()
+    return [worker.info for worker in workers if is_live(worker, now)]
+
+
+def why_waiting(client: Client, job: Job[Any]) -> list[Reason]:
+    """Everything that holds the job back: at least one reason if it is waiting, and none otherwise."""
+    if job.state not in WAITING:
+        return []
+    storage, record = client.storage, job._record
+    stored = storage.catalog().get(record.task)
+    task = Definition.read(stored) if stored else Definition(record.task)
+    reasons = [
+        *_time(record, storage.now()),
+        *_parents(storage, record),
+        *_pauses(storage, record),
+        *_workers(live_workers(storage), record, task),
+        *_group(storage, record),
+        *_rate(storage, record, task),
+        *_batch(storage, record, task),
+    ]
+    alone = "; a worker died while it ran, so it needs one to itself" if record.suspect else ""
+    return reasons or [Reason("turn", f"it is ready, and starts when its turn comes and a worker is free{alone}")]
+
+
+def _time(job: JobRecord, now: float) -> Iterator[Reason]:
+    if job.due > now:
+        what = "its next attempt" if job.attempts else "it"
+        yield Reason("not_due", f"{what} is not due for another {format_duration(job.due - now)}")
+
+
+def _parents(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    if job.state != State.BLOCKED:
+        return
+    open_states = tuple(state for state in State if state != State.COMPLETED)
+    parents = storage.get(storage.find(Selection(open_states, parents_of=job.id), None, _PARENTS_NAMED))
+    unfinished = [parent for parent in parents if parent.state not in FINISHED]
+    # A job that runs however its parents end has no more open parents than unfinished ones.
+    for parent in (named := unfinished if len(unfinished) >= job.open_parents else parents):
+        cure = "; retry that job, or cancel both" if parent.state in FINISHED else ""
+        yield Reason("parents", f"it comes after job {parent.id} ({parent.task}), which is {parent.state}{cure}")
+    if (more := job.open_parents - len(named)) > 0:
+        yield Reason("parents", f"it comes after {more:,} more")
+
+
+def _pauses(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    for kind, name in storage.paused():
+        if (kind, name) in (("queue", job.queue), ("task", job.task)):
+            yield Reason("paused", f"the {kind} {name!r} is paused; end that with `walq resume --{kind}`")
+
+
+def _workers(live: list[WorkerInfo], job: JobRecord, task: Definition) -> Iterator[Reason]:
+    claiming = [worker for worker in live if not worker.retiring]
+    serving = [worker for worker in claiming if not worker.queues or job.queue in worker.queues]
+    able = [worker for worker in serving if job.task in worker.tasks]
+    unmet = [set(task.options.requires) & set(worker.unmet) for worker in able]
+    if not claiming:
+        yield Reason("no_worker", "every worker is stopping" if live else "no worker is running; start walq-supervise")
+    elif not serving:
+        yield Reason("no_pool", f"no pool serves the queue {job.queue!r}; add it to a pool's queues, and reload")
+    elif not able:
+        yield Reason("unknown_task", f"no worker of its queue knows the task {job.task!r}; deploy it, and reload")
+    elif all(unmet):
+        for name in sorted(set().union(*unmet)):
+            yield Reason("condition", f"it requires the condition {name!r}, which is false")
+
+
+def _group(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    for group in storage.groups(job.queue, job.group, 1) if job.group else ():
+        if group.running >= group.limit:
+            yield Reason("group", f"the group {group.name!r} is full: {group.running} running, limit {group.limit}")
+
+
+def _rate(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:
+    key = job.rate_key or task.shared_rate_key()
+    if (rate := task.options.rate) and (frees_at := storage.rate_frees_at(key, rate)) is not None:
+        wait = format_duration(max(frees_at - storage.now(), 0))
+        yield Reason("rate", f"the rate of {rate} for {key!r} is used up; the next start is allowed in {wait}")
+
+
+def _batch(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:
+    if task.batch is None or job.state != State.PENDING:
+        return
+    size = task.batch.size
+    gathered = storage.get(storage.find(Selection((State.PENDING,), job.queue, job.task), None, size))
+    left = min((other.due for other in gathered), default=0) + task.batch.wait - storage.now()
+    if len(gathered) < size and left > 0:
+        yield Reason("batch", f"its batch has {len(gathered)} of {size} jobs, and waits {format_duration(left)} more")

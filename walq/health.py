@@ -1,0 +1,226 @@
+"""The checks of `walq doctor`, as data. None of them creates a database or changes a job."""
+
+import os
+import re
+import shutil
+import sqlite3
+import stat
+from collections.abc import Callable
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from .client import Client
+from .config import Config
+from .default import config_path
+from .errors import ConfigError, WalqError
+from .explain import live_workers, why_waiting
+from .schedules import unpack
+from .storage import url_scheme
+from .storage.records import ScheduleRecord, State
+from .storage.sql.database import CLOCK_STEP
+from .storage.sql.store import SqlStorage
+from .storage.sqlite import schema
+from .units import format_duration
+
+_MIB = 1024 * 1024
+_LARGE_WAL = 64 * _MIB
+_LOW_SPACE, _NO_SPACE = 256 * _MIB, 4 * _MIB
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+class Check(Struct, frozen=True):
+    """Unless all is well, `detail` says what to do."""
+
+    name: str
+    status: Status
+    detail: str
+
+
+_Finding = tuple[Status, str]
+
+
+def examine(path: str | None = None) -> list[Check]:
+    """Every check of a queue.toml, by default the usual one. This imports the job modules."""
+    try:
+        client = Client.from_config(path or config_path(), create=False)
+    except WalqError as error:
+        return [Check("config", Status.FAILED, str(error))]
+    with client:
+        config = Check("config", Status.OK, client.config.path)
+        return [config, _run("modules", partial(_modules, client)), *database_checks(client), *queue_checks(client)]
+
+
+def database_checks(client: Client) -> list[Check]:
+    """The place and state of the database. The integrity check reads all of it."""
+    storage = client.storage
+    opened = _run("database", lambda: _database(client))
+    path = Path(storage.location)
+    if url_scheme(storage.location) or not isinstance(storage, SqlStorage) or client.config.database == ":memory:":
+        return [opened]
+    checks = [_run("permissions", lambda: _permissions(path)), _run("filesystem", lambda: _filesystem(path)), opened]
+    if opened.status == Status.OK:
+        checks.append(_run("sqlite", lambda: _version(storage)))
+        checks.append(_run("wal", lambda: _wal(path)))
+        checks.append(_run("integrity", lambda: _integrity(storage)))
+    return checks
+
+
+def queue_checks(client: Client) -> list[Check]:
+    """Whether work is getting done. There are none for a database that does not open."""
+    if _run("database", lambda: _database(client)).status != Status.OK:
+        return []
+    checks = {"workers": _workers, "queues": _queues, "schedules": _schedules}
+    return [_run(name, partial(check, client)) for name, check in checks.items()]
+
+
+def import_tasks(config: Config) -> None:
+    """Import the job modules. A fault in one is a ConfigError of one line: the exception and its place."""
+    from .worker.deployment import import_modules
+
+    try:
+        import_modules(config)
+    except ConfigError as error:
+        heading, _, trace = str(error).partition("\n")
+        if not trace:
+            raise
+        cause = error.__context__
+        place = "".join(f" ({file}, line {line})" for file, line in re.findall(r'File "(.+)", line (\d+)', trace)[-1:])
+        raise ConfigError(f"{heading} {type(cause).__name__}: {getattr(cause, 'msg', cause)}{place}") from None
+
+
+def next_by_rule(schedule: ScheduleRecord, now: float) -> float:
+    """When a schedule would next be due, had the clock never been wrong."""
+    return unpack(schedule)[0].after(now, schedule.next_at)
+
+
+def can_lose_commits(version: tuple[int, int, int]) -> bool:
+    """Whether a SQLite release has the race between a checkpoint and a reset of the WAL."""
+    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not backported
+
+
+def _run(name: str, check: Callable[[], _Finding]) -> Check:
+    try:
+        return Check(name, *check())
+    except (WalqError, OSError) as error:
+        return Check(name, Status.FAILED, str(error))
+
+
+def _modules(client: Client) -> _Finding:
+    from .worker.deployment import Deployment
+
+    import_tasks(client.config)
+    if tasks := len(Deployment(client).handlers):
+        return Status.OK, f"tasks defined: {tasks}"
+    return Status.WARNING, "the modules define no task; list the job modules under `modules`"
+
+
+def _database(client: Client) -> _Finding:
+    client.storage.connect()
+    return Status.OK, client.storage.location
+
+
+def _permissions(path: Path) -> _Finding:
+    if not path.parent.is_dir():
+        return Status.FAILED, f"there is no folder {path.parent}; create it"
+    files = [file for ending in ("", "-wal", "-shm") if (file := Path(f"{path}{ending}")).exists()]
+    for place in (path.parent, *files):
+        if not os.access(place, os.R_OK | os.W_OK, effective_ids=True):
+            return Status.FAILED, f"this user cannot write {place}; run as its owner, or join its group"
+    reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.parents)
+    for file in files:
+        if file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            status = Status.WARNING if reachable else Status.OK
+            return status, f"only its folders' modes can keep other users from {file}; run chmod o-rw on it"
+    return Status.OK, "this user can write the database, and it is closed to other users"
+
+
+def _filesystem(path: Path) -> _Finding:
+    folder = next(folder for folder in path.parents if folder.exists())
+    kind, free = schema.filesystem(str(folder)) or "an unknown filesystem", shutil.disk_usage(folder).free
+    detail = f"{kind}, {free // _MIB:,} MiB free"
+    if kind in schema._NETWORK:
+        return Status.FAILED, f"{kind} is a network filesystem; put the database on a local disk, or use PostgreSQL"
+    if free < _LOW_SPACE:
+        return Status.FAILED if free < _NO_SPACE else Status.WARNING, f"{detail}; free some space"
+    if kind in ("tmpfs", "ramfs"):
+        return Status.WARNING, f"{detail}; a reboot will lose every job, so put the database on a disk"
+    return Status.OK, detail
+
+
+def _version(storage: SqlStorage) -> _Finding:
+    if not can_lose_commits(sqlite3.sqlite_version_info):
+        return Status.OK, sqlite3.sqlite_version
+    risk = f"{sqlite3.sqlite_version} can lose commits when a connection that is not walq's checkpoints"
+    with storage.database.read() as session:
+        shared = session.rows(
+            """SELECT name FROM sqlite_master WHERE type = 'table'
+            AND name NOT GLOB 'walq_*' AND name NOT GLOB 'sqlite_*' LIMIT 1"""
+        )
+    if not shared:
+        return Status.OK, f"{risk}; only walq has tables in this file"
+    cure = "run PRAGMA wal_autocheckpoint = 0 on its connections, or upgrade SQLite to 3.51.3"
+    return Status.WARNING, f"{risk}, and an application keeps the table {shared[0][0]!r} here; {cure}"
+
+
+def _wal(path: Path) -> _Finding:
+    size = Path(f"{path}-wal").stat().st_size
+    if size > _LARGE_WAL:
+        return (
+            Status.WARNING,
+            f"{size // _MIB:,} MiB; if it stays so, end the read transaction that a program holds open",
+        )
+    return Status.OK, f"{size / _MIB:.1f} MiB"
+
+
+def _integrity(storage: SqlStorage) -> _Finding:
+    with storage.database.read() as session:
+        verdict = session.rows("PRAGMA integrity_check(1)")[0][0]
+    if verdict != "ok":
+        return Status.FAILED, f"{' '.join(verdict.split())}; stop the workers and restore a backup"
+    return Status.OK, "SQLite finds no damage"
+
+
+def _workers(client: Client) -> _Finding:
+    if not (live := live_workers(client.storage)):
+        return Status.FAILED, "no worker is running; start walq-supervise"
+    # An application that runs its workers in-process has none of the configured pools.
+    supervised = {worker.pool for worker in live if worker.supervisor_pid != worker.pid}
+    if supervised and (empty := [pool.name for pool in client.config.pools if pool.name not in supervised]):
+        return Status.WARNING, f"the pool {empty[0]!r} has no worker; reload walq-supervise, and read its log"
+    return Status.OK, f"{len(live)} live"
+
+
+def _queues(client: Client) -> _Finding:
+    """Pauses, and queues whose first pending job no worker could take."""
+    problems = [f"the {kind} {name!r} is paused" for kind, name in client.storage.paused()]
+    stats = client.stats()
+    for name in [name for name, queue in stats.queues.items() if queue.counts[State.PENDING]]:
+        if job := next(client.jobs(State.PENDING, name), None):
+            stuck = [reason for reason in why_waiting(client, job) if reason.kind in ("no_pool", "unknown_task")]
+            problems += [f"job {job.id}: {reason.text}" for reason in stuck]
+    if problems:
+        return Status.WARNING, "; ".join(problems)
+    return Status.OK, f"{stats[State.PENDING]:,} pending, {stats[State.FAILED]:,} failed"
+
+
+def _schedules(client: Client) -> _Finding:
+    """A schedule that fired while the clock was ahead stays silent until that time comes round again."""
+    records, now = client.storage.schedules(), client.storage.now()
+    ahead = [
+        f"{record.name!r} will not fire for {format_duration(record.next_at - now)}"
+        for record in records
+        if record.next_at > next_by_rule(record, now) + CLOCK_STEP
+    ]
+    if ahead:
+        cure = "the clock was set back, so if it is right now, run `walq schedules --reset NAME`"
+        return Status.FAILED, f"{', '.join(ahead)}; {cure}"
+    return Status.OK, f"{len(records)} defined, none ahead of its rule"
