@@ -25,7 +25,7 @@ from walq.storage.records import FINISHED, WAITING, Outcome, State
 from walq.testing.conformance.rig import Clock, Rig, job
 from walq.units import Rate
 
-EXAMPLES = int(os.environ.get("WALQ_MODEL_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("WALQ_MODEL_EXAMPLES", "80"))
 LIMITS = {"": UNLIMITED, "one": 1, "two": 2, "free": UNLIMITED, "also free": UNLIMITED}
 RATE = Rate(3, 4.0)
 RATED = "c"
@@ -37,6 +37,8 @@ options = st.fixed_dictionaries(
     {"task": tasks, "queue": queues, "group": groups},
     optional={"priority": pick([0, 1]), "delay": pick([-2, -1, 0, 2]), "rate_key": pick("kl"), "ttl": pick([3, 50])},
 )
+# What all the jobs of one example share, so that they often compete for a slot or a place.
+crowding = pick([{}, {"queue": "p"}, {"queue": "p", "group": "two"}, {"queue": "p", "group": "", "priority": 0}])
 
 
 @dataclass(eq=False)
@@ -151,7 +153,7 @@ class Machine(RuleBasedStateMachine):
         return list(dict.fromkeys(jobs[n % len(jobs)] for n in picks)) if jobs else []
 
     def add(self, given, parents=(), debounce=False):
-        given = dict(given)
+        given = given | self.shared
         new = job(**given, group_limit=LIMITS[given["group"]], after=tuple(p.id for p in parents), debounce=debounce)
         inserted = self.storage.insert([new])
         due = self.clock.now + given.pop("delay", 0)
@@ -169,8 +171,9 @@ class Machine(RuleBasedStateMachine):
         if any(p.state == "cancelled" for p in j.awaited):
             self.model.finish(j, "cancelled")
 
-    @initialize(backlog=st.lists(st.tuples(options, st.integers(1, 4)), min_size=3, max_size=10))
-    def begin(self, backlog):
+    @initialize(backlog=st.lists(st.tuples(options, st.integers(1, 6)), min_size=4, max_size=10), shared=crowding)
+    def begin(self, backlog, shared):
+        self.shared = shared
         for given, copies in backlog:
             self.enqueue(given, copies)
 
@@ -198,12 +201,14 @@ class Machine(RuleBasedStateMachine):
         assert bool(exchange.jobs) == bool(self.model.eligible(known)), "a job that may start was withheld"
         assert len(exchange.jobs) <= limit
         started = [self.model.jobs[claimed.id] for claimed in exchange.jobs]
-        for j in started:
+        # Queues may share a rate, and one claim may let the first of them spend it all.
+        for j in sorted(started, key=lambda j: j.queue):
             self.model.start(j, known)
         return started
 
     @rule(limit=pick([1, 2, 3, 8]), width=pick([1, 2, 8]), known=pick(["abc", "abc", "a", "bc"]))
     def claim(self, limit, width, known):
+        self.claim_once(1, 1, known)
         self.claim_once(limit, width, known)
 
     @rule(limit=pick([1, 2, 3, 8]), width=pick([1, 2, 8]), rounds=st.integers(1, 6))

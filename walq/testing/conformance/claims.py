@@ -31,6 +31,13 @@ class ClaimChecks:
         assert rig.drain(limit) == [job_id for *_, job_id in sorted(places)]
 
     @SIZES
+    @pytest.mark.parametrize("group", ["", "g"])
+    def test_a_long_run_of_one_rate_key_keeps_its_place(self, rig: Rig, limit: int, group: str) -> None:
+        keys = ["long"] * 30 + [f"short {n}" for n in range(6)] + ["", "long"]
+        ids = rig.storage.insert([job(rate_key=key, group=group, group_limit=UNLIMITED) for key in keys]).ids
+        assert rig.drain(limit) == list(ids)
+
+    @SIZES
     @pytest.mark.parametrize("group_limit", [1, UNLIMITED])
     def test_groups_take_turns_and_the_ungrouped_are_one(self, rig: Rig, limit: int, group_limit: int) -> None:
         ids = [i for name in ("x", "", "y") for i in rig.add_many(6, group=name, group_limit=group_limit)]
