@@ -337,7 +337,8 @@ class Machine(RuleBasedStateMachine):
         with self.storage.database.read() as session:
             lanes = session.rows("SELECT queue, task, group_name, rate_key FROM walq_lanes")
         pending = self.model.having("pending")
-        assert set(lanes) == {(j.queue, j.task, j.group, j.rate_key) for j in pending if j.group or j.rate_key}
+        of_groups = {(j.queue, j.task, j.group, "") for j in pending if j.group}
+        assert set(lanes) == of_groups | {(j.queue, j.task, j.group, j.rate_key) for j in pending if j.rate_key}
 
 
 def test_storage_follows_the_model():
