@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from .upsets import completed, kill_along, noted, passes_over
+from .support import completed
+from .upsets import kill_along, noted, passes_over
 
 JOBS = """
 @walq.batch_task(size=10, wait="1h")

@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from ..harness import until
-from .upsets import completed, kill_along, passes_over
+from .support import completed
+from .upsets import kill_along, passes_over
 
 JOBS = """
 @walq.task(max_crashes=100)

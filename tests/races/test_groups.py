@@ -4,7 +4,8 @@ import os
 import signal
 from itertools import accumulate
 
-from .upsets import completed, kill_along, noted, passes_over
+from .support import completed
+from .upsets import kill_along, noted, passes_over
 
 JOBS = """
 @walq.task(group="visit-{group}", group_limit=2, max_crashes=100)

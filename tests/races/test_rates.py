@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from .upsets import completed, kill_along, noted, passes_over
+from .support import completed
+from .upsets import kill_along, noted, passes_over
 
 JOBS = """
 @walq.task(rate="10/200ms", max_crashes=100)

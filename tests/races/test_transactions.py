@@ -7,7 +7,8 @@ import textwrap
 import pytest
 
 from .. import drivers
-from .upsets import completed, kill_along, noted
+from .support import completed, freeze
+from .upsets import kill_along, noted
 
 JOBS = """
 def first_time(name):
@@ -148,9 +149,7 @@ def test_a_worker_that_wakes_after_losing_its_job_commits_nothing(project):
     sleeper = project.start().ready()
     job = project.task("overtaken").enqueue(n=1)
     (stalled,) = noted(project, "stalled")
-    # Stopped while it holds the write lock, a keeper would stop everybody.
-    with project.client.storage.database.write():
-        sleeper.signal_tree(signal.SIGSTOP)
+    freeze(project, sleeper.tree())
     project.start()
     job.wait(30)
 

@@ -10,7 +10,8 @@ import pytest
 
 import walq
 
-from .upsets import completed, kill_along, noted
+from .support import completed
+from .upsets import kill_along, noted
 
 JOBS = """
 @walq.task(unique="{key}", unique_while="kept", max_crashes=100)

@@ -3,7 +3,8 @@
 import os
 import signal
 
-from .upsets import completed, noted, passes_over
+from .support import completed, freeze
+from .upsets import noted, passes_over
 
 JOBS = """
 @walq.condition
@@ -87,8 +88,7 @@ def test_a_ttl_ends_a_job_that_has_not_started_and_spares_one_that_has(project):
 
     # With no keeper to expire it, the worker itself must not start it.
     project.client.pause(task="jobs.work")
-    with project.client.storage.database.write():
-        os.kill(supervisor.keeper(), signal.SIGSTOP)
+    freeze(project, [supervisor.keeper()])
     unswept = work.using(ttl="1ms").enqueue(name="unswept")
     project.task("hold").using(timeout="10ms").enqueue(name="never")
     noted(project, "hold", 3)

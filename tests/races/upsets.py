@@ -22,10 +22,6 @@ def kill_along(project, supervisors, event, counts, seed=0):
                 os.kill(pid, signal.SIGKILL)
 
 
-def completed(project, count):
-    until(lambda: project.client.stats()["completed"] == count, 60, f"{count} completed jobs")
-
-
 def noted(project, event, count=1):
     """The ledger's lines of an event, once there are at least `count`."""
     return until(lambda: len(lines := project.ledger(event)) >= count and lines, what=f"{count} of {event}")
