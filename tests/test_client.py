@@ -235,6 +235,8 @@ def test_what_is_no_database_is_refused(tmp_path):
     for database, cause in [("", "not empty"), ("redis://localhost", "redis://"), (None, "None")]:
         with pytest.raises(walq.WalqError, match=cause):
             walq.Client(database)
+    with pytest.raises(walq.InvalidOption, match="from_config"):
+        walq.Client(tmp_path / "queue.toml")
     with pytest.raises(walq.InvalidOption, match="did you mean 'full'"):
         walq.Client(tmp_path / "queue.db", durability="ful")
     assert list(tmp_path.iterdir()) == []

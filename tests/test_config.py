@@ -108,6 +108,7 @@ def test_variables_are_expanded_in_the_database(load, monkeypatch):
         ("processes = ", "not valid TOML"),
         ('lease = "10ms"', "lease: a lease must last at least 200ms"),
         ('max_memory = "lots"', "max_memory: 'lots' is not a size"),
+        ("max_memory = 512", "max_memory: 512 bytes is too little"),
         ('order = "strict"', "list them"),
         ('log = "debug"', "log: expected a table"),
         ('[log]\nlevl = "info"', "log.levl: unknown key; did you mean 'level'?"),

@@ -55,6 +55,7 @@ def test_using_can_lift_an_option_of_the_decorator(client):
     job = task.using(group=None, unique=None, delay=0).enqueue()
     assert (job.group, job.unique, job.state) == (None, None, "pending")
     assert task.using(run_at=at(5)).enqueue().run_at == at(5)
+    assert task.using(run_at=at(5)).using(delay=9).enqueue().run_at == at(9)
 
 
 def test_keys_are_templates_on_the_task_and_plain_text_in_using(client):
@@ -220,6 +221,15 @@ def test_a_job_keeps_its_key_between_attempts_and_is_not_retried_past_a_twin(cli
     assert (client.retry(state="failed"), states(first, twin)) == (0, ["failed", "pending"])
     clock.drain_at(10)
     assert (client.retry(first), task.enqueue().id) == (1, first.id)
+
+
+def test_a_job_that_gave_up_its_key_is_retried_beside_its_twin(client, clock):
+    task = declare(unique="{user}", unique_while="waiting", max_attempts=2)
+    first = task.enqueue(fail=True)
+    clock.drain_at(0)
+    twin = task.using(delay="1h").enqueue()
+    assert (twin.duplicate, clock.drain_at(10), client.retry(first)) == (False, 1, 1)
+    assert (states(first, twin), task.enqueue().id) == (["pending", "scheduled"], twin.id)
 
 
 def test_debounce_keeps_the_last_arguments_and_pushes_the_start_back(client, clock):
