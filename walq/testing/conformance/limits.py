@@ -103,8 +103,12 @@ class LimitChecks:
         rig.tick(0.5)
         assert len(rig.claim(9, rates=RATES)) == 1
 
-    def test_a_spent_rate_key_holds_up_no_other(self, rig: Rig) -> None:
-        hot, cold, unrated = rig.add_many(30, rate_key="hot"), rig.add_many(2, rate_key="cold"), rig.add("b")
+    @pytest.mark.parametrize("group", ["", "g"])
+    @pytest.mark.parametrize("key", ["hot", ""], ids=["own key", "the task's key"])
+    def test_a_spent_rate_key_holds_up_no_other(self, rig: Rig, key: str, group: str) -> None:
+        where: dict[str, Any] = {"group": group, "group_limit": UNLIMITED}
+        hot, cold = rig.add_many(30, rate_key=key, **where), rig.add_many(2, rate_key="cold", **where)
+        unrated = rig.add("b", **where)
         # A claim may come back empty from finding a key spent, if it says to ask again at once.
         given = [job_id for _ in range(9) for job_id in rig.claim(rates=RATES)]
         assert given == [*hot[:3], *cold, unrated]
