@@ -55,7 +55,7 @@ def test_using_can_lift_an_option_of_the_decorator(client):
     job = task.using(group=None, unique=None, delay=0).enqueue()
     assert (job.group, job.unique, job.state) == (None, None, "pending")
     assert task.using(run_at=at(5)).enqueue().run_at == at(5)
-    assert task.using(run_at=at(5)).using(delay=9).enqueue().run_at == at(9)
+    assert task.using(run_at=at(5)).using(delay=9).enqueue("bo").run_at == at(9)
 
 
 def test_keys_are_templates_on_the_task_and_plain_text_in_using(client):
