@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from setproctitle import setproctitle
@@ -18,7 +18,7 @@ POKE = signal.SIGURG
 """Tells a worker to look at its slot and at the queue. A process that does not expect it ignores it."""
 
 HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, POKE)
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
 
@@ -85,10 +85,26 @@ def kill_worker(slot: Slot, reason: Killed) -> None:
         kill_group(slot.pid)
 
 
-def reap(is_worker: Callable[[int], bool]) -> Iterator[tuple[int, int]]:
-    """The id and exit code of each child that has ended, orphans that were adopted as PID 1 included."""
+def adopt_orphans() -> None:
+    """Become the parent of whatever a worker leaves behind, as PID 1 would."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _may_have_orphans(known: Collection[int]) -> bool:
+    """Searching every process takes milliseconds, which a crashed job need not wait if nothing was adopted."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as children:
+            return any(int(pid) not in known for pid in children.read().split())
+    except OSError:
+        return True
+
+
+def reap(workers: Collection[int], keeper: int) -> Iterator[tuple[int, int]]:
+    """The id and exit code of each child that has ended, adopted orphans included."""
     with suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if is_worker(ended.si_pid):
+            if ended.si_pid in workers:
                 kill_group(ended.si_pid)  # Before reaping, while no other process can have this id.
+                if ended.si_status and _may_have_orphans({keeper, *workers}):
+                    machine.kill_offspring(ended.si_pid)
             yield ended.si_pid, os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])

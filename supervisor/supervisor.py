@@ -52,6 +52,7 @@ class Supervisor:
         for number in process.HANDLED:
             signal.signal(number, lambda number, _: self._signals.append(number))
         process.accept_signals()
+        process.adopt_orphans()
         logs.configure(config.log)
         process.name_process(f"supervisor {config.path}")
         # This opens nothing. It loads the backend's code, so that the children share its pages.
@@ -72,6 +73,7 @@ class Supervisor:
             self._tree.fill(release)
             self._tick()
         if not self._stops:
+            self._tree.board.renewed_at = clock()  # Registering was a write, and the keeper may not have begun yet.
             self._systemd.ready()
             log.info("ready", workers=len(self._tree.workers), config=release.config.path)
 

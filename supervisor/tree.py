@@ -48,6 +48,8 @@ class Release:
     last_end: dict[str, float] = field(default_factory=dict)
     failure: str = ""
     """Why a worker last failed to boot."""
+    admitted: bool = False
+    """All of its first workers have loaded. Until then none runs a job or publishes a task."""
 
 
 @dataclass
@@ -98,6 +100,16 @@ class Tree:
                 except OSError as error:
                     log.error("cannot start a worker", cause=str(error))
                     backoff.failed(0)
+        self._admit(release)
+
+    def _admit(self, release: Release) -> None:
+        pools = release.config.pools
+        loaded = [child.slot for pool in pools for child in self.serving(release, pool) if child.slot.loaded]
+        release.admitted |= len(loaded) >= sum(pool.processes for pool in pools)
+        for slot in loaded:
+            if release.admitted and not slot.admitted:
+                slot.admitted = True
+                process.poke(slot)
 
     def _empty_slot(self, config: Config) -> Slot:
         for slot in self.board.slots:
@@ -111,6 +123,7 @@ class Tree:
     def _start_worker(self, release: Release, pool: Pool) -> None:
         slot = self._empty_slot(release.config)
         slot.reset(random.SystemRandom().getrandbits(62))
+        slot.admitted = release.admitted
         slot.pool = zlib.crc32(pool.name.encode())
         shared = (self.board, slot, self._keeper_waker, self._waker, self._drain)
         try:
@@ -152,7 +165,7 @@ class Tree:
         self._keeper_waker.wake()
 
     def reap(self) -> None:
-        for pid, exit_code in process.reap(self.workers.__contains__):
+        for pid, exit_code in process.reap(self.workers, self.keeper):
             if pid in self.workers:
                 self._bury(self.workers.pop(pid), exit_code)
             elif pid == self.keeper:

@@ -46,6 +46,8 @@ class ProcessEngine(Engine):
         return psutil.Process()
 
     def is_worn_out(self) -> bool:
+        if self.watchdog.has_been_resisted(self.client.config.kill_grace / 2):
+            return True  # It will soon be killed, so whatever it began now would only be repeated.
         limit = self.pool.max_memory
         if limit is None or not self.claimed or (used := self._process.memory_info().rss) <= limit:
             return False
@@ -131,6 +133,7 @@ def main(
     config: Config, pool: Pool, boot: float, board: Board, slot: Slot, keeper: Waker, supervisor: Waker, drain: bool
 ) -> int:
     slot.pid = os.getpid()
+    machine.mark_offspring()
     signal.signal(signal.SIGHUP, lambda *_: None)
     process.accept_signals()
     logs.configure(config.log)
@@ -141,11 +144,15 @@ def main(
         logs.adopt_application(config.log)
         engine = ProcessEngine(client, deployment, pool, board, slot, keeper, config.lease)
         engine.draining = drain
-        engine.take_signals()
         try:
             engine.start()
         except Exception:
             raise config.error("modules", f"a start hook failed:\n{traceback.format_exc().rstrip()}") from None
+        engine.take_signals()
+        slot.loaded = True
+        supervisor.wake()
+        while not (slot.admitted or engine.stopping or slot.order):
+            engine.waker.sleep(0.25)
         _register(engine, config, boot)
     except ConfigError as error:
         slot.message = str(error)

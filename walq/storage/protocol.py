@@ -35,6 +35,8 @@ Clock = Callable[[], float]
 KEEPER = ""
 """The name of the keepers' bell, which no queue can have."""
 
+CLOCK_STEP = 600.0
+"""A stored time this far in the future was written before the clock was set back."""
 QUIET = 0.005
 """After a ring, a remote storage may leave out the same ring for this many seconds."""
 

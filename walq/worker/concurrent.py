@@ -132,6 +132,7 @@ class Dispatcher:
         self._engine.slot.batching = bool(self._ready)
         if self._held:
             self._engine.slot.busy_at = clock()
+        self._engine.slot.turned_at = clock()
 
     async def _wait(self, seconds: float | None, listen: bool) -> None:
         engine, loop = self._engine, self._loop

@@ -51,7 +51,7 @@ class Engine:
         """Asked when there is nothing to do: whether to look again at once, instead of waiting."""
         self.waker = Waker()
         self.ear = Ear(client.storage, None if client.storage.remote else pool.queues, self.waker)
-        self.watchdog = Watchdog(slot, self.active)
+        self.watchdog = Watchdog(slot, self.active, self.waker)
         self.conditions = Conditions(self.handlers, lambda unmet: self._publish(unmet=unmet))
         self.claims = Claims(self)
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -10,6 +10,7 @@ from ..config import Config
 from ..errors import DatabaseBusy, StorageError
 from ..logs import Trouble
 from ..storage import KEEPER, Storage
+from ..storage.protocol import CLOCK_STEP
 from ..storage.records import Report
 from . import recovery, timetable
 from .claims import START_SOON
@@ -48,6 +49,7 @@ class Keeper:
         self._quiet_since = self._looked = self._poked = self._cancels_read = self._compacted = 0.0
         self._rung, self._unannounced = True, False
         self._next_change = _NEVER
+        self._epoch = -_NEVER
         self._known: set[int] = set()
         self.tend_leases = Leases(storage, board, config.lease, revoke).tend
         # Each duty returns the seconds until it is next due.
@@ -129,6 +131,9 @@ class Keeper:
         storage, rung = self._storage, self._rung
         self._looked, self._rung = clock(), False
         changed = storage.changed()
+        if (epoch := storage.now() - clock()) < self._epoch - CLOCK_STEP:
+            storage.compact()  # The clock was set back, which would leave every rate spent.
+        self._epoch = epoch
         if changed or rung or storage.now() >= self._next_change:
             self._next_change = 0.0  # Should any of this fail, the next look does it again.
             next_change = timetable.advance(storage)

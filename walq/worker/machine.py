@@ -6,6 +6,8 @@ from functools import cache
 
 import psutil
 
+_MARK = "WALQ_STARTED_BY"
+
 
 @cache
 def identity() -> str:
@@ -32,29 +34,26 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-def _group(leader: int) -> set[psutil.Process]:
-    found = set()
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if pid != leader and os.getpgid(pid) == leader:
-                found.add(psutil.Process(pid))
-    return found
+def mark_offspring() -> None:
+    """Have the programs that this process starts say whose they are, whatever group or session they move to."""
+    os.environ[_MARK] = f"{identity()}/{os.getpid()}"
 
 
 def offspring(pid: int, session: int | None = None) -> list[psutil.Process]:
-    """The living descendants of a group leader, and the orphans that remain in its group.
+    """The living descendants of a group leader, and the orphans that remain in its group or bear its mark.
 
     For a leader that may be long dead, give its `session`, in case another group has its id by now.
     """
-    found = _group(pid)
+    found = set()
     with suppress(psutil.Error):
         found.update(psutil.Process(pid).children(recursive=True))
-    living = []
-    for process in found:
-        with suppress(OSError):
-            if not is_gone(process.pid) and session in (None, os.getsid(process.pid)):
-                living.append(process)
-    return living
+    for other in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            process = psutil.Process(other)
+            in_group = os.getpgid(other) == pid and session in (None, os.getsid(other))
+            if other != pid and (in_group or process.environ().get(_MARK) == f"{identity()}/{pid}"):
+                found.add(process)
+    return [process for process in found if process.pid != os.getpid() and not is_gone(process.pid)]
 
 
 def kill_offspring(pid: int, session: int | None = None) -> None:

@@ -63,7 +63,10 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     for job in held:
         cell = running[job.id, job.token]
         started = cell.started + epoch
-        if slot.killed == Killed.OVERDUE and 0 < cell.deadline <= slot.killed_at - kill_grace:
+        overdue = slot.killed == Killed.OVERDUE and 0 < cell.deadline <= slot.killed_at - kill_grace
+        if overdue and len(running) > 1 and 0 < slot.turned_at < cell.deadline:
+            outcomes.append(policy.suspected(job, started))  # The worker froze, and any of its jobs may have done it.
+        elif overdue:
             cause = f"{policy.timeout_cause(catalog.options(job))}, and its worker was killed"
             failure = Failure(now, job.attempts + 1, "timeout", cause)
             outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))

@@ -31,7 +31,7 @@ class Run(CurrentJob):
     """A run ends with an `outcome`, or with `finished` set and none, which means that it completed."""
 
     _host: Engine
-    started = finished = deadline = 0.0
+    started = finished = deadline = interrupted_at = 0.0
     result: str | None = None
     outcome: Outcome | None = None
     members: list[Run] | None = None

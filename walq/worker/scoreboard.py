@@ -100,8 +100,11 @@ class _Shared:
 class _Field(Generic[T]):
     """One word of a header."""
 
-    def __init__(self, index: int, kind: type[T]) -> None:
-        self._index, self._real = index, kind is float
+    def __init__(self, kind: type[T]) -> None:
+        self._real = kind is float
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._index = [key for key, value in vars(owner).items() if isinstance(value, _Field)].index(name)
 
     def __get__(self, shared: _Shared, _: type) -> T:
         return (shared.reals if self._real else shared.words)[self._index]  # type: ignore[return-value]
@@ -112,28 +115,33 @@ class _Field(Generic[T]):
 
 class Slot(_Shared):
     # Written by the supervisor and the keeper.
-    phase = _Field(0, int)
-    worker = _Field(1, int)
-    pid = _Field(2, int)
-    order = _Field(3, int)
-    killed = _Field(4, int)
-    killed_at = _Field(5, float)
-    exit_code = _Field(6, int)
+    phase = _Field(int)
+    worker = _Field(int)
+    pid = _Field(int)
+    order = _Field(int)
+    killed = _Field(int)
+    killed_at = _Field(float)
+    exit_code = _Field(int)
     """Negative for a signal."""
-    fence_at = _Field(7, float)
+    fence_at = _Field(float)
     """Where a host can be cut off: when its jobs must stop, since the lease may soon lapse."""
-    pool = _Field(16, int)
+    pool = _Field(int)
+    admitted = _Field(int)
+    """Every worker of its release has loaded, so it may publish its tasks and claim."""
     # Written by the worker.
-    _version = _Field(8, int)
-    _used = _Field(9, int)
-    retiring = _Field(10, int)
-    idle = _Field(11, int)
+    loaded = _Field(int)
+    turned_at = _Field(float)
+    """When the dispatcher last ran, and so when no job was holding the event loop or the GIL."""
+    _version = _Field(int)
+    _used = _Field(int)
+    retiring = _Field(int)
+    idle = _Field(int)
     """Waiting for a ring, with room for a job."""
-    exchanging = _Field(12, int)
-    batching = _Field(13, int)
+    exchanging = _Field(int)
+    batching = _Field(int)
     """Holding jobs that it cannot start at once."""
-    busy_at = _Field(14, float)
-    drained_at = _Field(15, float)
+    busy_at = _Field(float)
+    drained_at = _Field(float)
     """When the latest claim began that found nothing to run, now or once a rate allows."""
 
     def __init__(self) -> None:
@@ -239,12 +247,12 @@ class Slot(_Shared):
 class Board(_Shared):
     """The slots of one process tree, and the keeper's own few words."""
 
-    dozing = _Field(0, int)
+    dozing = _Field(int)
     """The keeper is ticking slowly, and must be woken to watch a batch."""
-    renewed_at = _Field(1, float)
-    drained = _Field(2, int)
-    dismissed = _Field(3, int)
-    ticked_at = _Field(4, float)
+    renewed_at = _Field(float)
+    drained = _Field(int)
+    dismissed = _Field(int)
+    ticked_at = _Field(float)
 
     def __init__(self, slots: int) -> None:
         super().__init__(_HEADER)

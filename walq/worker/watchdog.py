@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import Interrupted
 from .scoreboard import CANCEL_ID, Slot, clock
+from .waiting import Waker
 
 if TYPE_CHECKING:
     from .run import Run
@@ -41,12 +42,13 @@ def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
 
 
 class Watchdog:
-    def __init__(self, slot: Slot, active: dict[int, Run]) -> None:
-        self._slot, self._active = slot, active
+    def __init__(self, slot: Slot, active: dict[int, Run], waker: Waker) -> None:
+        self._slot, self._active, self._waker = slot, active, waker
         self._nudges: SimpleQueue[bool] = SimpleQueue()
         self._planned = _NEVER
         self._lock = threading.Lock()
         self._signalled_thread = 0
+        self._any_interrupted = False
         self._thread = threading.Thread(target=self._watch, name="walq-watchdog", daemon=True)
 
     def start(self) -> None:
@@ -65,6 +67,14 @@ class Watchdog:
         if deadline < self._planned:
             self._planned = deadline
             self.nudge()
+
+    def has_been_resisted(self, seconds: float) -> bool:
+        """Whether a run is still going that long after it was interrupted."""
+        if not self._any_interrupted:
+            return False
+        times = [run.interrupted_at for run in list(self._active.values()) if run.interrupted_at]
+        self._any_interrupted = bool(times)
+        return any(at < clock() - seconds for at in times)
 
     def nudge(self) -> None:
         """Look at the runs now. Safe in a signal handler."""
@@ -98,10 +108,12 @@ class Watchdog:
                 run._interruption = "cancel"
             elif 0 < member.deadline <= now:
                 run._interruption = "timeout"
+                self._waker.wake()  # A dispatcher that can still turn shows that no neighbour is to blame.
             else:
                 return member.deadline or _NEVER
         if run.delivered:
             return _NEVER
+        run.interrupted_at, self._any_interrupted = run.interrupted_at or now, True
         if coroutine := run.coroutine:
             run.delivered = True
             with suppress(RuntimeError):  # The loop has closed.

@@ -3,7 +3,6 @@
 Eligibility is decided per task and per lane, so jobs that cannot run are never read and never written.
 """
 
-from collections.abc import Iterator
 from itertools import islice
 
 from ..records import Claimed, Exchange, Request
@@ -82,10 +81,9 @@ class Claim:
                 continue
             if laned or task in request.rates:
                 self._lock_lanes()
-            if plain and task in request.rates:
-                rate, key = request.rates[task]
-                until = self._ledger.closed_until(key, rate)
-                plain = until is None
+            if task in request.rates and (until := self._spent_until(task)):
+                # The task's own key is spent. That leaves only jobs with keys of their own.
+                plain, laned = False, laned and lanes.has_keyed(self._session, queue, task)
                 self._retry_at(until)
             if plain:
                 found.setdefault(queue, ([], []))[0].append(task)
@@ -96,6 +94,10 @@ class Claim:
         if request.strict and request.queues:
             return {queue: found[queue] for queue in request.queues if queue in found}
         return dict(sorted(found.items(), key=lambda item: (item[0] <= request.last_queue, item[0])))
+
+    def _spent_until(self, task: str) -> float | None:
+        rate, key = self._request.rates[task]
+        return self._ledger.closed_until(key, rate)
 
     def _gathered(self, queue: str, task: str) -> bool:
         batch = self._request.batches[task]
@@ -111,12 +113,19 @@ class Claim:
             return False
         return True
 
-    def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int) -> Iterator[Claimed]:
-        lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip")
-        self._lineups[queue] = lineup
-        lineup.read(*tasks)
+    def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int) -> list[Claimed]:
+        """Up to one job more than `limit`."""
         rated = any(task in self._request.rates for names in tasks for task in names)
-        return lineup.jobs(self._admit if rated else None)
+        depth, earlier = 1, list(self._admitted)
+        while True:
+            lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
+            self._lineups[queue] = lineup
+            lineup.read(*tasks)
+            line = list(islice(lineup.jobs(self._admit if rated else None), limit + 1))
+            if len(line) >= width or not (lineup.shallow and tasks[1]) or depth >= width:
+                return line
+            self._release_rates(earlier)
+            depth *= 4
 
     def _rate_key(self, job: Claimed) -> str:
         return job.rate_key or self._request.rates[job.task][1]
@@ -140,7 +149,7 @@ class Claim:
             if job.id not in kept:
                 self._ledger.reserve(self._rate_key(job), -1)
                 self._closed.clear()
-        self._admitted = []
+        self._admitted = [job for job in self._admitted if job.id in kept]
 
     def _candidates(self, queues: dict[str, Tasks]) -> list[Claimed]:
         """Up to one job more than the limit, with the queues taking turns or in strict order."""
@@ -149,7 +158,7 @@ class Claim:
         share = max(share, min(request.width, request.limit))
         lines: list[list[Claimed]] = []
         for queue, tasks in queues.items():
-            if line := list(islice(self._line_up(queue, tasks, share, request.width), share + 1)):
+            if line := self._line_up(queue, tasks, share, request.width):
                 lines.append(line)
             if lines and (request.strict or len(lines) > request.limit):
                 break
@@ -183,7 +192,7 @@ class Claim:
             self._release_rates([])
             plain, laned = ([task for task in names if task == first.task] for names in queues[first.queue])
             line = self._line_up(first.queue, (plain, laned), batch.size, batch.size)
-            jobs = [job for job in islice(line, batch.size) if not job.suspect]
+            jobs = [job for job in line[: batch.size] if not job.suspect]
         else:
             jobs = candidates[: self._fitting(candidates)]
         if self._admitted:
@@ -214,11 +223,11 @@ class Claim:
 
     def _update_lanes(self, jobs: list[Claimed]) -> None:
         self._ledger.record(self._now + self._request.start_within)
-        lanes.close_until(self._session, [(until, lane) for lane, until in self._closed.items()])
         for queue, lineup in self._lineups.items():
             taken = [job for job in jobs if job.queue == queue]
             served = {lineup.lane_of[job.id] for job in taken if job.id in lineup.lane_of}
-            lanes.refresh(self._session, list(served | lineup.stale_lanes))
+            lanes.refresh(self._session, list(served.union(lineup.stale_lanes)))
             if taken and lineup.has_groups:
                 last_turns = dict.fromkeys(job.group for job in reversed(taken))
                 lanes.send_to_back(self._session, queue, list(reversed(last_turns)))
+        lanes.close_until(self._session, [(until, lane) for lane, until in self._closed.items()])

@@ -21,9 +21,6 @@ from ..protocol import Listener
 PATIENCE = 5.0
 """How long a producer or an operator waits for a busy database."""
 
-CLOCK_STEP = 600.0
-"""A stored time this far in the future was written before the clock was set back."""
-
 Row = tuple[Any, ...]
 
 

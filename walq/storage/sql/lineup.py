@@ -1,8 +1,10 @@
 """One queue's jobs in the order they should run: by priority, then groups in turn, then due time and id."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
+from itertools import groupby, islice, starmap
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -12,6 +14,10 @@ from . import lanes
 from .database import Row, Session
 
 _COLUMNS = "j.id, j.args, j.priority, j.due, j.attempts, j.suspect, j.scheduled_for, j.ttl, j.meta, j.size"
+# The additions keep the planner to the index of group names.
+_CHOSEN_GROUPS = """l.queue = :queue AND l.group_name IN :chosen AND l.rate_key = ''
+    AND l.not_before + 0 = 0 AND l.task || '' IN :tasks"""
+_NO_EDGE = (float("inf"), 0.0, 0)
 
 
 def _place(job: Claimed) -> tuple[int, float, int]:
@@ -26,20 +32,26 @@ class _Group(Struct):
     jobs: list[Claimed] = []
     depth: int = 0
     position: int = 0
+    edge: tuple[float, float, int] = _NO_EDGE
 
 
 class Lineup:
-    """Reads the first `limit` jobs of a queue, for a worker that can start `width` of them at once."""
+    """Reads the first `limit` jobs of a queue, for a worker that can start `width` of them at once.
 
-    def __init__(self, session: Session, queue: str, limit: int, width: int, skip_suspects: bool) -> None:
+    It reads an even share from each group and rate key, and at least `depth`.
+    """
+
+    def __init__(self, session: Session, queue: str, limit: int, width: int, skip_suspects: bool, depth: int) -> None:
         self.queue = queue
         self.lane_of: dict[int, int] = {}
         """By job id, for the jobs that have a lane."""
-        self.stale_lanes: set[int] = set()
-        """Lanes that turned out to be empty."""
+        self.stale_lanes: dict[int, str] = {}
+        """Lanes that turned out to be empty, with their groups."""
         self.unread = False
         """Whether jobs that could run may lie beyond those given."""
-        self._session, self._limit, self._width = session, limit, width
+        self.shallow = False
+        """Whether reading deeper would have given more."""
+        self._session, self._limit, self._width, self._depth = session, limit, width, depth
         self._wanted = "AND j.suspect = 0" if skip_suspects else ""
         self._groups: dict[str, _Group] = {"": _Group((0.0, 0), UNLIMITED, depth=limit + 1)}
 
@@ -52,10 +64,18 @@ class Lineup:
         for task in plain_tasks:
             ungrouped.jobs += self._plain_jobs(task)
         if lane_tasks:
-            self._read_lanes(lane_tasks)
+            self._read_groups(lane_tasks)
+            if keyed := [task for task in lane_tasks if lanes.has_keyed(self._session, self.queue, task)]:
+                self._read_keyed(keyed)
+            self.stale_lanes = {
+                lane: name for lane, name in self.stale_lanes.items() if not (name and self._groups[name].jobs)
+            }
         if lane_tasks or len(plain_tasks) > 1:
             for group in self._groups.values():
-                group.jobs.sort(key=_place)
+                if len(group.jobs) > 1:
+                    group.jobs.sort(key=_place)
+                if group.edge is not _NO_EDGE:
+                    group.depth = min(group.depth, bisect_right(group.jobs, group.edge, key=_place))
                 del group.jobs[group.depth :]
 
     def _plain_jobs(self, task: str) -> Iterator[Claimed]:
@@ -69,79 +89,105 @@ class Lineup:
         )
         return starmap(Claimed, map((self.queue, task).__add__, rows))
 
-    def _first_lanes(self, task: str, grouped: int, columns: str, limit: int) -> list[Row]:
-        return self._session.rows(
-            f"""SELECT -l.priority, l.turn, l.tie, l.id, {columns} FROM walq_lanes AS l INDEXED BY walq_lanes_order
-            WHERE l.queue = :queue AND l.task = :task AND l.grouped = :grouped AND l.not_before = 0
-            ORDER BY l.priority DESC, l.turn, l.tie LIMIT :limit""",
-            queue=self.queue,
-            task=task,
-            grouped=grouped,
-            limit=limit,
-        )
-
     def _open_groups(self, task: str) -> list[Row]:
-        """The first lanes whose group has room. Those passed over number no more than the running jobs."""
+        """The first groups that have room. Those passed over number no more than the running jobs."""
         limit = self._limit + 4
         while True:
-            found = self._first_lanes(task, 1, f"l.group_name, {lanes.GROUP_LIMIT}, {lanes.GROUP_RUNNING}", limit)
+            found = self._session.rows(
+                f"""SELECT -l.priority, l.turn, l.tie, l.group_name, {lanes.GROUP_LIMIT}, {lanes.GROUP_RUNNING}
+                FROM walq_lanes AS l INDEXED BY walq_lanes_groups
+                WHERE l.grouped = 1 AND l.queue = :queue AND l.task = :task AND l.not_before = 0
+                ORDER BY l.priority DESC, l.turn, l.tie LIMIT :limit""",
+                queue=self.queue,
+                task=task,
+                limit=limit,
+            )
             with_room = [lane for lane in found if lane[-2] > lane[-1]]
-            if len(found) < limit or len({lane[4] for lane in with_room}) > self._limit:
+            if len(found) < limit or len(with_room) > self._limit:
                 return with_room
             limit *= 2
 
-    def _read_lanes(self, tasks: Sequence[str]) -> None:
-        keyed = sorted(lane for task in tasks for lane in self._first_lanes(task, 0, "0", self._limit + 1))
-        if keyed := keyed[: self._limit + 1]:
-            # Deep enough to fill the claim from all of them; `jobs` stops where one might have had more.
-            depth = self._limit // len(keyed) + 2
-            self._read_jobs("l.id IN :chosen", [lane[3] for lane in keyed], tasks, depth)
+    def _read_groups(self, tasks: Sequence[str]) -> None:
         chosen: dict[str, _Group] = {}
-        for _, turn, tie, _, name, limit, running in sorted(x for task in tasks for x in self._open_groups(task)):
+        for _, turn, tie, name, limit, running in sorted(lane for task in tasks for lane in self._open_groups(task)):
             if len(chosen) > self._limit:
                 break
             if name not in chosen:
                 # A worker takes only as many of a limited group's slots as it can use at once.
                 quota = limit if limit == UNLIMITED else min(limit - running, self._width)
                 chosen[name] = _Group((turn, tie), quota)
-        if chosen:
-            depth = min(self._limit // len(chosen) + 1, max(group.quota for group in chosen.values()))
-            for group in chosen.values():
-                group.depth = depth
-            self._groups |= chosen
-            self._groups[""].turn = (lanes.ungrouped_turn(self._session, self.queue), 0)
-            self._read_jobs("l.queue = :queue AND l.group_name IN :chosen", list(chosen), tasks, depth)
+        if not chosen:
+            return
+        depth = min(max(self._limit // len(chosen) + 1, self._depth), max(group.quota for group in chosen.values()))
+        for group in chosen.values():
+            group.depth = depth
+        self._groups |= chosen
+        self._groups[""].turn = (lanes.ungrouped_turn(self._session, self.queue), 0)
+        self._read_jobs(_CHOSEN_GROUPS, list(chosen), tasks, depth)
 
-    def _read_jobs(self, which: str, chosen: Sequence[int | str], tasks: Sequence[str], depth: int) -> None:
-        rows = self._session.rows(
+    def _read_keyed(self, tasks: Sequence[str]) -> None:
+        """Of each group's keyed lanes, those whose first jobs come first."""
+        columns, groups = "k.group_name, -k.priority, k.turn, k.tie, k.id", [name for name in self._groups if name]
+        found = [
+            lane
+            for task in tasks
+            for lane in self._session.rows(
+                f"""SELECT {columns} FROM {lanes.KEYED} AND k.queue = :queue AND k.task = :task
+                AND k.group_name = '' {lanes.FIRST_OPEN} LIMIT :depth""",
+                queue=self.queue,
+                task=task,
+                depth=self._groups[""].depth,
+            )
+        ]
+        if groups:
+            found += self._session.rows(
+                f"""SELECT {columns} FROM walq_lanes AS l CROSS JOIN walq_lanes AS k WHERE {_CHOSEN_GROUPS}
+                AND k.id IN EACH{{SELECT k.id FROM {lanes.KEYED_OF_GROUP} {lanes.FIRST_OPEN} LIMIT :depth}}""",
+                queue=self.queue,
+                chosen=groups,
+                tasks=tasks,
+                depth=self._groups[groups[0]].depth,
+            )
+        by_depth: dict[int, list[int]] = {}
+        for name, own in groupby(sorted(found), key=itemgetter(0)):
+            wanted = self._groups[name].depth
+            first = [lane[-1] for lane in islice(own, wanted)]
+            by_depth.setdefault(min(max(wanted // len(first) + 1, self._depth), wanted), []).extend(first)
+        for depth, chosen in by_depth.items():
+            # The order of a group's jobs is certain only up to the last one read from a lane that may have more.
+            for jobs in self._read_jobs("l.id IN :chosen", chosen, tasks, depth).values():
+                if len(jobs) == depth:
+                    group = self._groups[jobs[0].group]
+                    group.edge = min(group.edge, max(map(_place, jobs)))
+
+    def _read_jobs(
+        self, which: str, chosen: Sequence[int | str], tasks: Sequence[str], depth: int
+    ) -> dict[int, list[Claimed]]:
+        """Add the first jobs of some lanes to their groups, and return them by lane."""
+        by_lane: dict[int, list[Claimed]] = {}
+        for row in self._session.rows(
             f"""SELECT l.id, l.task, {_COLUMNS}, l.group_name, l.rate_key FROM walq_lanes AS l
             LEFT JOIN walq_jobs AS j ON j.id IN EACH{{SELECT j.id FROM {lanes.JOBS_OF_LANE} {self._wanted}
-                {lanes.IN_ORDER} LIMIT :depth FOR UPDATE SKIP LOCKED}}
-            WHERE {which} AND l.not_before + 0 = 0 AND l.task || '' IN :tasks""",
+                {lanes.IN_ORDER} LIMIT :depth FOR UPDATE SKIP LOCKED}} WHERE {which}""",
             queue=self.queue,
             chosen=chosen,
             tasks=tasks,
             depth=depth,
-        )
-        ungrouped: dict[int, list[Claimed]] = {}
-        for row in rows:
+        ):
             if row[2] is None:
-                self.stale_lanes.add(row[0])
+                self.stale_lanes[row[0]] = row[-2]
                 continue
             job = Claimed(self.queue, *row[1:])
             self.lane_of[job.id] = row[0]
             self._groups[job.group].jobs.append(job)
-            if not job.group:
-                ungrouped.setdefault(row[0], []).append(job)
-        if edges := [max(map(_place, jobs)) for jobs in ungrouped.values() if len(jobs) == depth]:
-            group, edge = self._groups[""], min(edges)
-            group.depth = min(group.depth, sum(_place(job) <= edge for job in group.jobs))
+            by_lane.setdefault(row[0], []).append(job)
+        return by_lane
 
     def jobs(self, admit: Callable[[Claimed], bool] | None) -> Iterator[Claimed]:
         """The jobs that `admit` lets through, for as long as their order is certain."""
         if admit is None and not self.has_groups:
             group = self._groups[""]
-            self.unread = len(group.jobs) == group.depth
+            self.shallow = self.unread = len(group.jobs) == group.depth
             return iter(group.jobs)
         return self._in_turns(admit)
 
@@ -156,6 +202,7 @@ class Lineup:
                 continue
             if not group.quota or group.position == len(group.jobs):
                 # It is this group's turn, and only the next claim can tell whether it has a job.
+                self.shallow = bool(group.quota)
                 self.unread = bool(group.quota) or any(self._groups[other[3]].quota for other in line)
                 return
             job = group.jobs[group.position]

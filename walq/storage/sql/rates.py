@@ -7,7 +7,9 @@ Each row carries the running total of its key, which makes the count in any wind
 from collections import Counter
 
 from ...units import Rate
-from .database import CLOCK_STEP, Session
+from ..protocol import CLOCK_STEP
+from . import lanes
+from .database import Session
 
 
 class Ledger:
@@ -67,4 +69,4 @@ def compact(session: Session, now: float) -> None:
         now=now,
         future=now + CLOCK_STEP,
     ):
-        session.run("UPDATE walq_lanes SET not_before = 0 WHERE not_before > 0")
+        lanes.reopen(session, float("inf"))

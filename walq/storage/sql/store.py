@@ -10,10 +10,10 @@ import msgspec
 from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
-from ..protocol import KEEPER, Listener
-from . import changing, inserting, rates, reading, tallies
+from ..protocol import CLOCK_STEP, KEEPER, Listener
+from . import changing, inserting, lanes, rates, reading, tallies
 from .claiming import Claim
-from .database import CLOCK_STEP, Database
+from .database import Database
 from .settling import RUNNING, settle
 
 _SCHEDULE = "name, rule, job, next_at, declared = 1, last_at, last_job, skipped"
@@ -139,7 +139,7 @@ class SqlStorage:
             ):
                 # New code may bring a higher rate.
                 session.lock_lanes()
-                session.run("UPDATE walq_lanes SET not_before = 0 WHERE not_before > 0")
+                lanes.reopen(session, float("inf"))
             session.rings.add(KEEPER)
 
     def update_worker(self, worker: r.WorkerInfo) -> None:

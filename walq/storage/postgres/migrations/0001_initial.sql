@@ -80,7 +80,9 @@ CREATE TABLE walq_lanes (
     limit_from bigint NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);
 CREATE UNIQUE INDEX walq_lanes_key ON walq_lanes (queue, group_name, rate_key, task);
-CREATE INDEX walq_lanes_order ON walq_lanes (queue, task, grouped, not_before, priority DESC, turn, tie);
+CREATE INDEX walq_lanes_groups ON walq_lanes (queue, task, not_before, priority DESC, turn, tie) WHERE grouped = 1;
+CREATE INDEX walq_lanes_keyed ON walq_lanes (queue, task, group_name, not_before, priority DESC, turn, tie)
+    WHERE grouped = 0;
 CREATE INDEX walq_lanes_closed ON walq_lanes (not_before) WHERE not_before > 0;
 
 -- Producers only append here, so a long transaction of theirs holds no lane against the workers.
@@ -103,14 +105,15 @@ BEGIN
     WITH arrived AS (DELETE FROM walq_arrivals WHERE job > 0 RETURNING *)
     INSERT INTO walq_lanes AS l
         (queue, group_name, task, rate_key, grouped, priority, turn, tie, group_limit, limit_from)
-    SELECT queue, group_name, task, rate_key, (group_name <> '')::integer, max(priority),
-        CASE WHEN group_name = '' THEN (array_agg(due ORDER BY priority DESC, due, job))[1]
+    SELECT queue, group_name, task, rate_key, (rate_key = '')::integer, max(priority),
+        CASE WHEN rate_key <> '' THEN (array_agg(due ORDER BY priority DESC, due, job))[1]
             ELSE (SELECT value FROM walq_meta WHERE name = 'turn') END,
-        CASE WHEN group_name = '' THEN (array_agg(job ORDER BY priority DESC, due, job))[1] ELSE min(job) END,
+        CASE WHEN rate_key <> '' THEN (array_agg(job ORDER BY priority DESC, due, job))[1] ELSE min(job) END,
         (array_agg(group_limit ORDER BY job DESC))[1], max(job)
     FROM arrived GROUP BY queue, group_name, task, rate_key
     ON CONFLICT (queue, group_name, rate_key, task) DO UPDATE SET
         priority = greatest(l.priority, excluded.priority),
+        not_before = CASE WHEN l.grouped = 1 THEN 0 ELSE l.not_before END,
         turn = CASE WHEN l.grouped = 0 AND (-excluded.priority, excluded.turn, excluded.tie) < (-l.priority, l.turn, l.tie)
             THEN excluded.turn ELSE l.turn END,
         tie = CASE WHEN l.grouped = 0 AND (-excluded.priority, excluded.turn, excluded.tie) < (-l.priority, l.turn, l.tie)

@@ -81,7 +81,9 @@ CREATE TABLE walq_lanes (
     limit_from INTEGER NOT NULL
 );
 CREATE UNIQUE INDEX walq_lanes_key ON walq_lanes (queue, group_name, rate_key, task);
-CREATE INDEX walq_lanes_order ON walq_lanes (queue, task, grouped, not_before, priority DESC, turn, tie);
+CREATE INDEX walq_lanes_groups ON walq_lanes (queue, task, not_before, priority DESC, turn, tie) WHERE grouped = 1;
+CREATE INDEX walq_lanes_keyed ON walq_lanes (queue, task, group_name, not_before, priority DESC, turn, tie)
+    WHERE grouped = 0;
 CREATE INDEX walq_lanes_closed ON walq_lanes (not_before) WHERE not_before > 0;
 
 CREATE VIEW walq_arrivals (queue, group_name, task, rate_key, priority, due, job, group_limit)
@@ -89,12 +91,13 @@ CREATE VIEW walq_arrivals (queue, group_name, task, rate_key, priority, due, job
 CREATE TRIGGER walq_arrive INSTEAD OF INSERT ON walq_arrivals BEGIN
     INSERT INTO walq_lanes (queue, group_name, task, rate_key, grouped, priority, turn, tie, group_limit, limit_from)
     VALUES (
-        new.queue, new.group_name, new.task, new.rate_key, new.group_name <> '', new.priority,
-        iif(new.group_name = '', new.due, (SELECT value FROM walq_meta WHERE name = 'turn')),
+        new.queue, new.group_name, new.task, new.rate_key, new.rate_key = '', new.priority,
+        iif(new.rate_key <> '', new.due, (SELECT value FROM walq_meta WHERE name = 'turn')),
         new.job, new.group_limit, new.job
     )
     ON CONFLICT (queue, group_name, rate_key, task) DO UPDATE SET
         priority = max(priority, new.priority),
+        not_before = iif(grouped, 0, not_before),
         turn = iif(NOT grouped AND (-new.priority, new.due, new.job) < (-priority, turn, tie), new.due, turn),
         tie = iif(NOT grouped AND (-new.priority, new.due, new.job) < (-priority, turn, tie), new.job, tie),
         group_limit = iif(new.job > limit_from, new.group_limit, group_limit),
