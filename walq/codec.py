@@ -155,7 +155,8 @@ class Codec:
         try:
             back = self._read(text) if self._plain else self.arguments(text)
         except msgspec.MsgspecError as error:
-            raise InvalidArguments(f"{self._what}: {error}") from None
+            problem = "NaN and infinity have no JSON form" if _has_nan(msgspec.to_builtins(sent)) else error
+            raise InvalidArguments(f"{self._what}: {problem}") from None
         if back != sent:
             returned = self.arguments(text)
             for name, value in self._by_name(args, kwargs).items():

@@ -95,7 +95,7 @@ def off(listener: Callable[..., Any]) -> None:
 
 
 def emit(event: Event) -> None:
-    for listener in listeners[type(event)]:
+    for listener in tuple(listeners[type(event)]):
         try:
             listener(event)
         except Exception:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from . import fields, hooks, registry
 from .catalog import Definition, Recipe
@@ -21,6 +21,7 @@ from .storage.records import Batch
 from .units import Duration, parse_duration
 
 if TYPE_CHECKING:
+    from .async_client import AsyncClient
     from .client import Client
     from .codec import Codec
 
@@ -48,7 +49,7 @@ class Enqueuer(Generic[P, R]):
         self._recipe: tuple[object, Recipe] | None = None
 
     def using(
-        self, *, client: Client | None = None, connection: Any = None, **options: Unpack[JobOptions]
+        self, *, client: Client | AsyncClient | None = None, connection: Any = None, **options: Unpack[JobOptions]
     ) -> Enqueuer[P, R]:
         """The same task with other options, another client, or inside the caller's own transaction."""
         if deployed := options.keys() & {"rate", "requires"}:
@@ -56,9 +57,9 @@ class Enqueuer(Generic[P, R]):
         clean = checked(options, JOB_FIELDS, self.name)
         timed = {"delay", "run_at"} if clean.keys() & {"delay", "run_at"} else ()
         earlier = {option: value for option, value in self._options.items() if option not in timed}
-        client = self._client if client is None else as_client(client)
+        chosen = self._client if client is None else as_client(client)
         connection = self._connection if connection is None else connection
-        return Enqueuer(self.name, self._task, earlier | clean, client, connection)
+        return Enqueuer(self.name, self._task, earlier | clean, chosen, connection)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
         """A checked job that is not yet stored, for `enqueue_many`."""
@@ -157,6 +158,9 @@ if TYPE_CHECKING:
     class AsyncTask(Task[P, R]):
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
 
+    class BatchTask(Task[[Item], None]):
+        def __call__(self, items: list[Item], /) -> Any: ...  # type: ignore[override]
+
     class _Decorator(Protocol):
         @overload
         def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
@@ -184,11 +188,13 @@ def batch_task(
     name: str | None = None,
     aliases: Iterable[str] = (),
     **options: Unpack[TaskOptions],
-) -> Callable[[Callable[[list[Item]], Any]], Task[[Item], None]]:
+) -> Callable[[Callable[[list[Item]], Any]], BatchTask[Item]]:
     """Make a task of a function that takes a list. Each job is one item; up to `size` run in one call."""
     allowed: dict[str, fields.Field] = {"size": fields.whole(1, MAX_BATCH), "wait": parse_duration}
     batch = Batch(**checked({"size": size, "wait": wait}, allowed, "batch_task"))
-    return lambda function: Task(function, {"name": name, "aliases": aliases, **options}, batch)
+    return lambda function: cast(
+        "BatchTask[Item]", Task(function, {"name": name, "aliases": aliases, **options}, batch)
+    )
 
 
 def ref(name: str) -> Enqueuer[..., Any]:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import msgspec
 
 from .. import logs
+from ..async_client import AsyncClient
 from ..client import Client, as_client
 from ..config import FIELDS, POOL_FIELDS, Pool
 from ..default import get_client
@@ -73,6 +74,9 @@ class _Tree:
         self._slot.killed, self._slot.phase = Killed.SHUTDOWN, Phase.DEAD
         with suppress(StorageError):  # Then the lease expires instead.
             self.keeper.settle_dead()
+        if not self.engine.abandoned:
+            self._waker.close()
+            self.engine.waker.close()
 
 
 class Worker:
@@ -83,7 +87,7 @@ class Worker:
 
     def __init__(
         self,
-        client: Client | None = None,
+        client: "Client | AsyncClient | None" = None,
         *,
         concurrency: int = 1,
         queues: Iterable[str] = (),

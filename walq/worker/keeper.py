@@ -3,7 +3,6 @@
 It holds nothing that cannot be read again from the scoreboard and the database, so it may be killed at any point.
 """
 
-import threading
 from collections.abc import Callable
 
 from ..config import Config
@@ -60,7 +59,7 @@ class Keeper:
     def run(self, stopped: Callable[[], bool]) -> None:
         relay = Relay(self._storage, self._board, self._poke) if self._storage.remote else None
         if relay:
-            threading.Thread(target=relay.run, name="walq-relay", daemon=True).start()
+            relay.start()
         try:
             while not stopped():
                 self._wait(self._step())

@@ -4,6 +4,7 @@ A ring from a server reaches every listener, so a listener in each worker would 
 them all after one job.
 """
 
+import threading
 from collections.abc import Callable
 
 from ..storage import Storage
@@ -20,8 +21,12 @@ class Relay:
         self._board, self._poke, self._waker = board, poke, Waker()
         self._ear = Ear(storage, (), self._waker)
         self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="walq-relay", daemon=True)
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self) -> None:
         echoes: list[float] = []
         while not self._stopped:
             if self._ear.wait(echoes[0] - clock() if echoes else None):
@@ -37,3 +42,6 @@ class Relay:
     def stop(self) -> None:
         self._stopped = True
         self._waker.wake()
+        self._thread.join(0.5)  # It may be trying to reach the server.
+        if not self._thread.is_alive():
+            self._waker.close()

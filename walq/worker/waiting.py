@@ -28,9 +28,13 @@ class Waker:
         if poll.poll(max(seconds, 0) * 1000):
             self.clear()
 
-    def __del__(self) -> None:
-        os.close(self.reader)
-        os.close(self.writer)
+    def close(self) -> None:
+        ends, self.reader, self.writer = (self.reader, self.writer), -1, -1
+        for end in ends:
+            if end >= 0:
+                os.close(end)
+
+    __del__ = close
 
 
 class Ear:

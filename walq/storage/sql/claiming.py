@@ -44,6 +44,7 @@ class Claim:
         self._lanes_locked = False
         self._lineups: dict[str, Lineup] = {}
         self._closed: dict[int, float] = {}
+        self._spent: dict[str, float] = {}
         self._admitted: list[Claimed] = []
 
     def make(self, worker: int) -> None:
@@ -84,6 +85,7 @@ class Claim:
             if task in request.rates and (until := self._spent_until(task)):
                 # The task's own key is spent. That leaves only jobs with keys of their own.
                 plain, laned = False, laned and lanes.has_keyed(self._session, queue, task)
+                self._spent[task] = until
                 self._retry_at(until)
             if plain:
                 found.setdefault(queue, ([], []))[0].append(task)
@@ -120,7 +122,8 @@ class Claim:
         while True:
             lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
             self._lineups[queue] = lineup
-            lineup.read(*tasks)
+            lineup.read(*tasks, self._spent)
+            self._closed |= {lane: self._spent[task] for lane, task in lineup.spent_lanes.items()}
             line = list(islice(lineup.jobs(self._admit if rated else None), limit + 1))
             if len(line) >= width or not (lineup.shallow and tasks[1]) or depth >= width:
                 return line

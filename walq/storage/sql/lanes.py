@@ -148,11 +148,14 @@ def send_to_back(session: Session, queue: str, groups: Sequence[str]) -> None:
 
 def close_until(session: Session, closed: Sequence[tuple[float, int]]) -> None:
     """Hide lanes, given as (time, lane), until their rate allows another start."""
-    close = "UPDATE walq_lanes SET not_before = ? WHERE id = ?"
-    session.many(close, closed)
+    session.many("UPDATE walq_lanes SET not_before = ? WHERE id = ?", closed)
     refresh(session, [lane for _, lane in closed])
     # A group's lane can be closed for its own jobs too, by their task's rate, which `refresh` cannot see.
-    session.many(f"{close} AND grouped + 0 = 1", closed)
+    session.many(
+        f"""UPDATE walq_lanes AS l SET not_before = ? WHERE id = ? AND grouped + 0 = 1
+        AND NOT EXISTS (SELECT 1 FROM {KEYED_OF_GROUP} AND k.not_before = 0)""",
+        closed,
+    )
 
 
 def reopen(session: Session, now: float) -> float | None:

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby, islice, starmap
 from operator import itemgetter
 
@@ -47,6 +47,8 @@ class Lineup:
         """By job id, for the jobs that have a lane."""
         self.stale_lanes: dict[int, str] = {}
         """Lanes that turned out to be empty, with their groups."""
+        self.spent_lanes: dict[int, str] = {}
+        """Groups' lanes that have only jobs whose task's rate is spent, with that task."""
         self.unread = False
         """Whether jobs that could run may lie beyond those given."""
         self.shallow = False
@@ -59,14 +61,18 @@ class Lineup:
     def has_groups(self) -> bool:
         return len(self._groups) > 1
 
-    def read(self, plain_tasks: Sequence[str], lane_tasks: Sequence[str]) -> None:
+    def read(self, plain_tasks: Sequence[str], lane_tasks: Sequence[str], spent: Collection[str]) -> None:
+        """Of the `spent` tasks, only jobs with a rate key of their own can run."""
         ungrouped = self._groups[""]
         for task in plain_tasks:
             ungrouped.jobs += self._plain_jobs(task)
         if lane_tasks:
-            self._read_groups(lane_tasks)
+            group_lanes = self._read_groups(lane_tasks, spent)
             if keyed := [task for task in lane_tasks if lanes.has_keyed(self._session, self.queue, task)]:
                 self._read_keyed(keyed)
+            self.spent_lanes = {
+                lane: task for lane, name, task in group_lanes if task in spent and not self._groups[name].jobs
+            }
             self.stale_lanes = {
                 lane: name for lane, name in self.stale_lanes.items() if not (name and self._groups[name].jobs)
             }
@@ -94,7 +100,8 @@ class Lineup:
         limit = self._limit + 4
         while True:
             found = self._session.rows(
-                f"""SELECT -l.priority, l.turn, l.tie, l.group_name, {lanes.GROUP_LIMIT}, {lanes.GROUP_RUNNING}
+                f"""SELECT -l.priority, l.turn, l.tie, l.group_name, l.id, l.task,
+                    {lanes.GROUP_LIMIT}, {lanes.GROUP_RUNNING}
                 FROM walq_lanes AS l INDEXED BY walq_lanes_groups
                 WHERE l.grouped = 1 AND l.queue = :queue AND l.task = :task AND l.not_before = 0
                 ORDER BY l.priority DESC, l.turn, l.tie LIMIT :limit""",
@@ -107,9 +114,11 @@ class Lineup:
                 return with_room
             limit *= 2
 
-    def _read_groups(self, tasks: Sequence[str]) -> None:
+    def _read_groups(self, tasks: Sequence[str], spent: Collection[str]) -> list[tuple[int, str, str]]:
+        """Returns the id, group and task of the lanes that were chosen."""
         chosen: dict[str, _Group] = {}
-        for _, turn, tie, name, limit, running in sorted(lane for task in tasks for lane in self._open_groups(task)):
+        first = sorted(lane for task in tasks for lane in self._open_groups(task))
+        for _, turn, tie, name, _, _, limit, running in first:
             if len(chosen) > self._limit:
                 break
             if name not in chosen:
@@ -117,13 +126,14 @@ class Lineup:
                 quota = limit if limit == UNLIMITED else min(limit - running, self._width)
                 chosen[name] = _Group((turn, tie), quota)
         if not chosen:
-            return
+            return []
         depth = min(max(self._limit // len(chosen) + 1, self._depth), max(group.quota for group in chosen.values()))
         for group in chosen.values():
             group.depth = depth
         self._groups |= chosen
         self._groups[""].turn = (lanes.ungrouped_turn(self._session, self.queue), 0)
-        self._read_jobs(_CHOSEN_GROUPS, list(chosen), tasks, depth)
+        self._read_jobs(_CHOSEN_GROUPS, list(chosen), [task for task in tasks if task not in spent], depth)
+        return [(lane[4], lane[3], lane[5]) for lane in first if lane[3] in chosen] if spent else []
 
     def _read_keyed(self, tasks: Sequence[str]) -> None:
         """Of each group's keyed lanes, those whose first jobs come first."""
