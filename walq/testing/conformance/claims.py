@@ -81,6 +81,13 @@ class ClaimChecks:
         assert len(rig.claim(9, width=1, costs={"a": 1.0}, budget=5.5)) == 5
         assert len(rig.claim(9, width=1, costs={"a": 1.0}, budget=99.0)) == 9
 
+    def test_uneven_groups_fill_a_workers_width_and_a_batch(self, rig: Rig) -> None:
+        urgent = rig.add_many(13, group="long", group_limit=UNLIMITED, priority=1)
+        for name in "wxyz":
+            rig.add(group=name)
+        assert rig.claim(4) == urgent[:4]
+        assert len(rig.claim(batches={"a": Batch(size=10, wait=60)})) == 10
+
     def test_idle_peers_are_left_a_share(self, rig: Rig) -> None:
         rig.add_many(12)
         assert len(rig.claim(50, width=1, idle_peers=3)) == 3

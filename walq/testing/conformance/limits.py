@@ -48,6 +48,11 @@ class LimitChecks:
         rig.storage.set_group_limit("default", "g", None)
         assert len(rig.claim(9)) == 1
 
+    def test_the_latest_limit_outlasts_the_wait_of_the_job_that_gave_it(self, rig: Rig) -> None:
+        rig.add_many(4, "a", group="g", group_limit=5)
+        rig.add("b", group="g", group_limit=2, priority=1)
+        assert (len(rig.claim(9)), rig.claim(9)) == (2, [])
+
     def test_groups_are_listed_running_first(self, rig: Rig) -> None:
         rig.add_many(3, group="z", group_limit=2)
         rig.claim(2)
