@@ -99,12 +99,12 @@ def _may_have_orphans(known: Collection[int]) -> bool:
         return True
 
 
-def reap(workers: Collection[int], keeper: int) -> Iterator[tuple[int, int]]:
+def reap(workers: Collection[int], others: Collection[int]) -> Iterator[tuple[int, int]]:
     """The id and exit code of each child that has ended, adopted orphans included."""
     with suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if ended.si_pid in workers:
                 kill_group(ended.si_pid)  # Before reaping, while no other process can have this id.
-                if ended.si_status and _may_have_orphans({keeper, *workers}):
+                if ended.si_status and _may_have_orphans({*workers, *others}):
                     machine.kill_offspring(ended.si_pid)
             yield ended.si_pid, os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])

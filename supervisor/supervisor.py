@@ -32,6 +32,7 @@ class Supervisor:
         self._candidate: Release | None = None
         self._waker, self._systemd = Waker(), Notifier()
         self._tree = Tree(self._waker, drain)
+        self._tree.board.spooling = bool(config.spools)
         self._signals: deque[int] = deque()
         self._stops = 0
         self._reload_wanted = False
@@ -87,6 +88,7 @@ class Supervisor:
                 log.error("a worker could not boot; trying again", cause=self._release.failure)
                 self._release.failure = ""
             self._tree.fill(self._release)
+            self._tree.services.ensure(self._release.config)
             self._report()
             self._tick()
 
@@ -94,6 +96,7 @@ class Supervisor:
         tree, timeout = self._tree, self._release.config.shutdown_timeout
         self._systemd.stopping(timeout + 2 * _SETTLE)
         self._systemd.status("stopping")
+        tree.services.kill()
         tree.order(Order.STOP)
         self._wait(lambda: not tree.workers or self._stops > 1, timeout)
         if tree.workers:
@@ -102,7 +105,7 @@ class Supervisor:
         if not self._wait(tree.is_settled, _SETTLE):
             log.warning("the database cannot be written; the last jobs will run again when their leases expire")
         tree.dismiss_keeper()
-        if not self._wait(lambda: not tree.keeper, 1.0):
+        if not self._wait(lambda: not tree.keeper and not tree.services.pids, 1.0):
             tree.replace_keeper()
             self._wait(lambda: not tree.keeper, 1.0)
 
@@ -153,6 +156,8 @@ class Supervisor:
             self._release = candidate
             logs.configure(candidate.config.log)
             self._tree.replace_keeper()
+            self._tree.services.kill()
+            self._tree.board.spooling = bool(candidate.config.spools)
             self._end_reload("")
         else:
             self._tree.fill(candidate)

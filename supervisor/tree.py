@@ -16,24 +16,11 @@ from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
 from walq.worker.waiting import Waker
 
 from . import keeper, process, worker
+from .backoff import Backoff
+from .services import Services
 
 _KEEPER_STUCK = 15.0
 """Longer than any of its waits for the database."""
-_HEALTHY = 10.0
-"""A child that lives this long ends a run of failures."""
-
-
-@dataclass
-class Backoff:
-    """The first failure is forgiven; from then on the wait doubles, up to half a minute."""
-
-    failures: int = 0
-    not_before: float = 0.0
-
-    def failed(self, lived: float) -> None:
-        self.failures = 1 if lived > _HEALTHY else self.failures + (clock() >= self.not_before)
-        if self.failures > 1:
-            self.not_before = clock() + min(0.025 * 2 ** min(self.failures, 20), 30.0)
 
 
 @dataclass(eq=False)
@@ -69,6 +56,7 @@ class Tree:
         self.board = Board(0)
         self.workers: dict[int, Child] = {}
         self.keeper = 0
+        self.services = Services(self.board)
         self._waker, self._keeper_waker, self._drain = waker, Waker(), drain
         self._keeper_born = 0.0
         self._keeper_backoff = Backoff()
@@ -118,6 +106,7 @@ class Tree:
         # Enough for a reload and for dead workers that await settling. Only a keeper forked later sees them.
         self.board.slots += [Slot() for _ in range(2 * sum(pool.processes for pool in config.pools) + 2)]
         self.replace_keeper()
+        self.services.kill()
         return self._empty_slot(config)
 
     def _start_worker(self, release: Release, pool: Pool) -> None:
@@ -165,7 +154,8 @@ class Tree:
         self._keeper_waker.wake()
 
     def reap(self) -> None:
-        for pid, exit_code in process.reap(self.workers, self.keeper):
+        for pid, exit_code in process.reap(self.workers, [self.keeper, *self.services.pids]):
+            self.services.ended(pid, exit_code)
             if pid in self.workers:
                 self._bury(self.workers.pop(pid), exit_code)
             elif pid == self.keeper:

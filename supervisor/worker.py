@@ -88,7 +88,8 @@ class ProcessEngine(Engine):
         self.poke()
 
 
-def _deploy(config: Config) -> tuple[walq.Client, Deployment]:
+def deploy(config: Config) -> tuple[walq.Client, Deployment]:
+    """Import the job modules into this process, with the config's queue as the default. Raises ConfigError."""
     client = walq.Client(config)
     os.environ["WALQ_CONFIG"] = config.path
     walq.configure(client)
@@ -99,7 +100,7 @@ def _deploy(config: Config) -> tuple[walq.Client, Deployment]:
 
 def check_setup(config: Config) -> str:
     """What a worker does at boot, without creating anything. Raises ConfigError."""
-    _, deployment = _deploy(config)
+    _, deployment = deploy(config)
     folder = os.path.dirname(config.database)
     try:
         if url_scheme(config.database) or (os.path.exists(config.database) and os.path.getsize(config.database)):
@@ -140,7 +141,7 @@ def main(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     try:
-        client, deployment = _deploy(config)
+        client, deployment = deploy(config)
         logs.adopt_application(config.log)
         engine = ProcessEngine(client, deployment, pool, board, slot, keeper, config.lease)
         engine.draining = drain

@@ -54,6 +54,20 @@ class DeclaredSchedule(Struct, frozen=True):
     args: dict[str, Any] = {}
 
 
+class Spool(Struct, frozen=True):
+    """A maildir in which each JSON object becomes the arguments of one job."""
+
+    path: str
+    task: str
+
+
+class Metrics(Struct, frozen=True):
+    """Where the supervisor's tree serves /metrics and /health."""
+
+    port: int
+    host: str = "127.0.0.1"
+
+
 _A_WEEK = Keep(7 * 86400.0, 100_000)
 _RETENTION = {State.COMPLETED: _A_WEEK, State.CANCELLED: _A_WEEK, State.FAILED: Keep(), State.EXPIRED: Keep()}
 
@@ -75,6 +89,8 @@ class Config(Struct, frozen=True):
     tasks: dict[str, dict[str, Any]] = {}
     schedules: dict[str, DeclaredSchedule] = {}
     retention: dict[State, Keep] = {}
+    spools: tuple[Spool, ...] = ()
+    metrics: Metrics | None = None
 
     def keep(self, state: State) -> Keep:
         return self.retention.get(state, _RETENTION[state])
@@ -178,6 +194,8 @@ _LOG_FIELDS: dict[str, fields.Field] = {
     "level": fields.choice("debug", "info", "warning", "error"),
     "format": fields.choice("auto", "console", "json"),
 }
+_SPOOL_FIELDS: dict[str, fields.Field] = {"path": fields.trimmed, "task": fields.trimmed}
+_METRICS_FIELDS: dict[str, fields.Field] = {"host": fields.trimmed, "port": fields.whole(1, 65535)}
 FIELDS: dict[str, fields.Field] = {
     **WORKER_FIELDS,
     **STORAGE_FIELDS,
@@ -191,6 +209,8 @@ FIELDS: dict[str, fields.Field] = {
     "tasks": _named(_task),
     "schedules": _named(_schedule),
     "retention": _retention,
+    "spools": _numbered(lambda table: fields.table(table, _SPOOL_FIELDS, _SPOOL_FIELDS)),
+    "metrics": lambda table: Metrics(**fields.table(table, _METRICS_FIELDS, ["port"])),
 }
 
 
@@ -208,6 +228,17 @@ def _pools(values: dict[str, Any], processes: int | None) -> tuple[Pool, ...]:
     return pools
 
 
+def _beside(folder: str, path: str) -> str:
+    return os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
+    spools = tuple(Spool(_beside(folder, table["path"]), table["task"]) for table in tables)
+    if len({spool.path for spool in spools}) < len(spools):
+        raise fields.FieldError("spools", "two spools have the same path; give each its own folder")
+    return spools
+
+
 def load_config(path: str | os.PathLike[str], processes: int | None = None) -> Config:
     """Raises ConfigError naming the file, the key and the cure. `processes` overrides every pool's."""
     import tomllib
@@ -221,6 +252,7 @@ def load_config(path: str | os.PathLike[str], processes: int | None = None) -> C
             raise ValueError("it is over the limit of 1 MiB; is this the right file?")
         values = fields.table(tomllib.loads(text), FIELDS, ["modules"])
         pools = _pools(values, processes)
+        values["spools"] = _spools(values.get("spools", ()), folder)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}; name a queue.toml, or make one with `walq init`") from None
     except UnicodeDecodeError:
@@ -231,5 +263,5 @@ def load_config(path: str | os.PathLike[str], processes: int | None = None) -> C
         raise ConfigError(f"{path}: {error}") from None
     database = values.pop("database", "queue.db")
     if database != ":memory:" and not url_scheme(database):
-        database = os.path.realpath(os.path.join(folder, os.path.expanduser(database)))
+        database = _beside(folder, database)
     return Config(path, folder, database, pools=pools, **values)

@@ -192,9 +192,7 @@ def batch_task(
     """Make a task of a function that takes a list. Each job is one item; up to `size` run in one call."""
     allowed: dict[str, fields.Field] = {"size": fields.whole(1, MAX_BATCH), "wait": parse_duration}
     batch = Batch(**checked({"size": size, "wait": wait}, allowed, "batch_task"))
-    return lambda function: cast(
-        "BatchTask[Item]", Task(function, {"name": name, "aliases": aliases, **options}, batch)
-    )
+    return lambda function: cast(Any, Task(function, {"name": name, "aliases": aliases, **options}, batch))
 
 
 def ref(name: str) -> Enqueuer[..., Any]:

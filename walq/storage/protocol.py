@@ -86,6 +86,15 @@ class Storage(Protocol):
     def insert(self, jobs: Sequence[NewJob]) -> Inserted:
         """Store all of the jobs or none. Raises InvalidOption for an unknown parent."""
 
+    def insert_once(self, jobs: Mapping[str, NewJob]) -> Inserted:
+        """Store each job together with its receipt, the key, leaving out those whose receipt is already stored.
+
+        `ids` match the jobs that were not left out.
+        """
+
+    def drop_receipts(self, receipts: Sequence[str]) -> None:
+        """For receipts that can never be presented again. Need not be durable."""
+
     def get(self, ids: Sequence[int]) -> list[JobRecord]:
         """Those of the jobs that exist, by rising id."""
 

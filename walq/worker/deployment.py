@@ -65,6 +65,8 @@ class Deployment:
                 raise self._config.error("tasks", error) from None
         for name in self._config.tasks:
             self._require(f'tasks."{name}"', name)
+        for number, spool in enumerate(self._config.spools, 1):
+            self._require(f"spools.{number}.task", spool.task)
         for name, declared in self._config.schedules.items():
             self._require(f"schedules.{name}.task", declared.task)
             try:

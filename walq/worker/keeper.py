@@ -174,7 +174,11 @@ class Keeper:
     def _check_drained(self) -> float:
         """Drained: every worker has looked in vain since a moment when nothing was due and nothing ran."""
         slots = [slot for slot in self._board.slots if slot.phase != Phase.EMPTY]
-        if not slots or not all(s.phase == Phase.READY and s.idle and not s.snapshot()[0] for s in slots):
+        if (
+            self._board.spooling
+            or not slots
+            or not all(s.phase == Phase.READY and s.idle and not s.snapshot()[0] for s in slots)
+        ):
             self._quiet_since = 0.0
         elif self._quiet_since and all(s.busy_at < self._quiet_since < s.drained_at for s in slots):
             self._board.drained = True

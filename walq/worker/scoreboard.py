@@ -253,6 +253,8 @@ class Board(_Shared):
     drained = _Field(int)
     dismissed = _Field(int)
     ticked_at = _Field(float)
+    spooling = _Field(int)
+    """A spool may hold files that are not jobs yet."""
 
     def __init__(self, slots: int) -> None:
         super().__init__(_HEADER)

@@ -15,6 +15,7 @@ _JOBS = """id state queue task group_name rate_key priority due enqueued_at sche
 _SMALL = {
     "group_limits": "queue group_name group_limit",
     "starts": "rate_key at total starts keep_until",
+    "receipts": "receipt",
     "pauses": "kind name",
     "workers": "id beat seen_at keeper_pid info",
     "tasks": "name boot definition",

@@ -50,6 +50,16 @@ class SqlStorage:
         with self._db.write() as session:
             return inserting.insert(session, jobs, self.now())
 
+    def insert_once(self, jobs: Mapping[str, r.NewJob]) -> r.Inserted:
+        with self._db.write() as session:
+            sql = "INSERT INTO walq_receipts (receipt) VALUES (:receipt) ON CONFLICT DO NOTHING"
+            fresh = {receipt for receipt in sorted(jobs) if session.run(sql, receipt=receipt)}
+            return inserting.insert(session, [job for receipt, job in jobs.items() if receipt in fresh], self.now())
+
+    def drop_receipts(self, receipts: Sequence[str]) -> None:
+        with self._db.write(durable=False) as session:
+            session.run("DELETE FROM walq_receipts WHERE receipt IN :receipts", receipts=receipts)
+
     def get(self, ids: Sequence[int]) -> list[r.JobRecord]:
         with self._db.read() as session:
             return reading.get(session, ids)

@@ -140,6 +140,8 @@ CREATE TABLE walq_starts (
 );
 CREATE INDEX walq_starts_old ON walq_starts (keep_until);
 
+CREATE TABLE walq_receipts (receipt text COLLATE "C" PRIMARY KEY);
+
 CREATE TABLE walq_pauses (kind text NOT NULL, name text COLLATE "C" NOT NULL, PRIMARY KEY (kind, name));
 
 CREATE TABLE walq_workers (

@@ -122,6 +122,9 @@ CREATE TABLE walq_starts (
 ) WITHOUT ROWID;
 CREATE INDEX walq_starts_old ON walq_starts (keep_until);
 
+-- Spool files that have become jobs and may still be on disk.
+CREATE TABLE walq_receipts (receipt TEXT PRIMARY KEY) WITHOUT ROWID;
+
 CREATE TABLE walq_pauses (kind TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (kind, name)) WITHOUT ROWID;
 
 CREATE TABLE walq_workers (
