@@ -83,8 +83,8 @@ def usually_quick(n: int):
     assert_uncharged(project.client.jobs())
 
 
-def test_an_enqueue_wakes_a_worker_without_the_keeper(project):
-    project.write(BASIC, 'lease = "10m"')
+def test_an_enqueue_wakes_a_worker_without_the_keeper(sqlite_project):
+    project = sqlite_project.write(BASIC, 'lease = "10m"')
     supervisor = project.start().ready()
     # The supervisor too, or it would replace the keeper.
     freeze(project, [supervisor.pid, supervisor.keeper()])

@@ -98,8 +98,9 @@ def test_the_outcome_of_a_worker_that_wakes_too_late_is_refused(project, stale_e
 
     # Only the worker wakes, so no keeper kills it first. It must report before it can take the next job.
     project.open_gate("1")
+    following = project.task("quick").enqueue(n=1)
     os.kill(sleeper, signal.SIGCONT)
-    project.task("quick").enqueue(n=1).wait(30)
+    following.wait(30)
     assert project.ledger("ran")[0]["pid"] == sleeper
     now = job.refresh()
     assert (now.state, now.result, now.errors) == ("running", None, ())

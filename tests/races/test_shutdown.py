@@ -56,9 +56,12 @@ def test_a_stop_does_not_wait_for_an_import(project):
 
 # Starting Python hundreds of times would take minutes, so each supervisor is forked with its imports done.
 LAUNCHER = """
-import os, sys, tomllib, walq.storage.sqlite
+import os, sys
+from walq.config import load_config
+from walq.storage import open_storage
 from walq_supervisor.command import main
 
+open_storage(load_config(sys.argv[2]).database)  # Loads the backend's code, and opens nothing.
 while sys.stdin.readline():
     if not (pid := os.fork()):
         os.setsid()
