@@ -109,6 +109,7 @@ def mixed(n: int):
 """
 
 
+@pytest.mark.timeout(300)
 def test_sigterm_at_two_hundred_random_moments_strands_and_charges_nothing(project):
     project.write(MIXED, 'lease = "10m"' + QUIET)
     supervisor, chance, client = Relaunched(project), random.Random(3), project.client
