@@ -153,7 +153,8 @@ def test_the_supervisor_does_all_its_work_inside_the_sandbox_of_the_unit(tmp_pat
             project.close()
 
 
-def test_as_process_one_it_reaps_orphans_reloads_and_stops_on_sigterm(project):
+def test_as_process_one_it_reaps_orphans_reloads_and_stops_on_sigterm(sqlite_project):
+    project = sqlite_project
     need_permission(*NAMESPACES, "--mount-proc", "true")
     jobs = """
     @walq.task

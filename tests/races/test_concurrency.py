@@ -175,3 +175,41 @@ def test_thousands_of_async_jobs_share_one_connection_on_one_loop_and_leak_no_de
     assert len(set(pids)) <= 2
     assert max(descriptors) - min(descriptors) < 10
     assert supervisor.log.read_text() == ""
+
+
+def test_a_job_that_takes_the_gil_while_its_worker_holds_the_write_lock_does_not_lock_everyone_out(sqlite_project):
+    jobs = """
+    import ctypes, gc, sqlite3, threading
+
+    @walq.task
+    def hog():
+        if os.path.exists(HERE + "/ledger.jsonl"):
+            return
+        writing = threading.Event()
+
+        def trace(sql):
+            if sql.lstrip().startswith("UPDATE"):
+                writing.set()
+                time.sleep(1)
+
+        for thing in gc.get_objects():
+            if type(thing) is sqlite3.Connection:
+                thing.set_trace_callback(trace)
+        note("waiting")
+        writing.wait()
+        note("hogging")
+        ctypes.PyDLL(None).sleep(600)  # PyDLL keeps the GIL.
+
+    @walq.task
+    def quick(): pass
+    """
+    project = sqlite_project.write(jobs, "processes = 1\nconcurrency = 4")
+    project.start().ready()
+    hog = project.task("hog").enqueue()
+    until(lambda: project.ledger("waiting"))
+    first = project.task("quick").enqueue()
+    until(lambda: project.ledger("hogging"))
+    second = project.task("quick").enqueue()
+    for job in (hog, first, second):
+        job.wait(30)
+        assert charges(job) == FREE

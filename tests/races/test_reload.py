@@ -59,6 +59,7 @@ def test_twenty_reloads_under_load_lose_repeat_and_charge_nothing(project, concu
     producer = threading.Thread(target=produce)
     producer.start()
     try:
+        until(lambda: project.ledger("ran"))
         for _ in range(20):
             workers = set(supervisor.workers())
             reload(supervisor)
