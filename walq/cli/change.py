@@ -15,7 +15,7 @@ from ..storage.records import FINISHED, WAITING, Selection, State
 from .common import Group, Json, Queue, States, Task, filters, open_client
 from .output import complain, counted, print_json, say
 
-Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="The jobs, unless filters choose them.")]
+Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", help="The jobs, unless filters choose them.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 _ById = Callable[[Client, int], int]

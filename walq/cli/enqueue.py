@@ -95,7 +95,7 @@ def enqueue(
     context: typer.Context,
     task: Annotated[str, typer.Argument(metavar="TASK", help="The task's name, like jobs.greet.")],
     arguments: Annotated[
-        str | None, typer.Argument(metavar="[JSON]", help="An object keyed by parameter name, or - for JSON Lines.")
+        str | None, typer.Argument(metavar="JSON", help="An object keyed by parameter name, or - for JSON Lines.")
     ] = None,
     queue: Annotated[str | None, _option("NAME", "The queue to put it in.", "--queue", "-q")] = None,
     priority: Annotated[int | None, _option("N", "Higher runs first.")] = None,
