@@ -19,8 +19,8 @@ from .errors import ConfigError, WalqError
 from .explain import live_workers, why_waiting
 from .schedules import unpack
 from .storage import url_scheme
+from .storage.protocol import CLOCK_STEP
 from .storage.records import ScheduleRecord, State
-from .storage.sql.database import CLOCK_STEP
 from .storage.sql.store import SqlStorage
 from .storage.sqlite import schema
 from .units import format_duration
