@@ -1,6 +1,7 @@
 """Leases, the catalog, a handler's transaction, and wake-ups."""
 
 import select
+import time
 from contextlib import closing
 
 import pytest
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from ...errors import LeaseLost
 from ...storage import KEEPER, Listener
+from ...storage.protocol import QUIET
 from ...storage.records import Held, State, WorkerInfo, WorkerRecord
 from .rig import PATIENCE, START, WORKER, Rig, job
 
@@ -137,6 +139,7 @@ class WorkerChecks:
             assert _hears(keeper)
             rig.tick(5)
             assert _hears(worker)
+            time.sleep(QUIET)  # Within it, a remote storage may leave the ring out.
             rig.add(queue="q")
             assert _hears(worker)
 
