@@ -61,6 +61,7 @@ def test_typed_values_reach_the_handler_and_come_back_as_results(client):
         (date, NOON.date()),
         (timedelta, timedelta(days=1, microseconds=1)),
         (UUID, UUID(int=7)),
+        (Path, Path("a/b")),
         (Decimal, Decimal("0.10")),
         (bytes, b"\0\xff"),
         (int, 2**80),
@@ -108,7 +109,8 @@ def test_values_that_would_not_come_back_equal_are_refused(client):
         (float | None, float("inf"), "inf"),
         (float, float("nan"), "NaN"),
         (Any, object(), "object"),
-        (Path, Path("a"), "Path"),
+        (complex, 1j, "complex"),
+        (Any, Path("a"), "come back equal"),
         (str, "\ud800", "surrogate"),
         (Any, loop, "nested deeper"),
     ]:

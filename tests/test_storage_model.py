@@ -201,8 +201,7 @@ class Machine(RuleBasedStateMachine):
         assert bool(exchange.jobs) == bool(self.model.eligible(known)), "a job that may start was withheld"
         assert len(exchange.jobs) <= limit
         started = [self.model.jobs[claimed.id] for claimed in exchange.jobs]
-        # Queues may share a rate, and one claim may let the first of them spend it all.
-        for j in sorted(started, key=lambda j: j.queue):
+        for j in started:
             self.model.start(j, known)
         return started
 

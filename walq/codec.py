@@ -8,6 +8,8 @@ import math
 import typing
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
+from pathlib import PurePath
 from types import CoroutineType
 from typing import Any
 
@@ -19,7 +21,21 @@ from .errors import InvalidArguments, InvalidOption
 MAX_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 100
 
-_encode = msgspec.json.Encoder().encode
+
+def _from_custom(value: object) -> str:
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form; pass a dataclass, a plain value or an id")
+
+
+def _to_custom(kind: type, value: object) -> Any:
+    if isinstance(kind, type) and issubclass(kind, PurePath):
+        return kind(value)  # type: ignore[arg-type]
+    raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form; use a dataclass or a plain type")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_from_custom).encode
+_to_builtins = partial(msgspec.to_builtins, enc_hook=_from_custom)
 _decode = msgspec.json.Decoder().decode
 _astuple = msgspec.structs.astuple
 _REFUSALS = (TypeError, ValueError, OverflowError, msgspec.MsgspecError)
@@ -60,10 +76,6 @@ def _has_nan(value: object) -> bool:
     return isinstance(value, list | tuple) and any(map(_has_nan, value))
 
 
-def _refuse_custom(kind: type, value: object) -> Any:
-    raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form; use a dataclass or a plain type")
-
-
 def _hints(function: Callable[..., Any], task: str) -> dict[str, Any]:
     try:
         hints = typing.get_type_hints(function, include_extras=True)
@@ -100,7 +112,7 @@ def _unequal(task: str, name: str, sent: object, back: object) -> InvalidArgumen
 def encode_untyped(task: str, arguments: Mapping[str, Any]) -> str:
     """Arguments for a task whose code is not at hand, in the JSON form that its annotations will read."""
     text = to_json(arguments, f"{task}: arguments", outer_levels=1)
-    if "null" in text and _has_nan(msgspec.to_builtins(arguments)):
+    if "null" in text and _has_nan(_to_builtins(arguments)):
         raise InvalidArguments(f"{task}: NaN and infinity have no JSON form")
     return text
 
@@ -139,10 +151,10 @@ class Codec:
             self._struct = msgspec.defstruct(
                 "Arguments", struct_fields, kw_only=not self._plain, forbid_unknown_fields=not self._extra
             )
-            self._read = msgspec.json.Decoder(self._struct, dec_hook=_refuse_custom).decode
+            self._read = msgspec.json.Decoder(self._struct, dec_hook=_to_custom).decode
             self._read_extra = msgspec.json.Decoder(hints.get(self._extra or "", Any)).decode
             self._result_hint = hints.get("return", Any)
-            self._read_result = msgspec.json.Decoder(self._result_hint, dec_hook=_refuse_custom).decode
+            self._read_result = msgspec.json.Decoder(self._result_hint, dec_hook=_to_custom).decode
         except (TypeError, NameError) as error:
             raise InvalidOption(f"{task}: its annotations have no JSON form: {error}") from error
 
@@ -155,7 +167,7 @@ class Codec:
         try:
             back = self._read(text) if self._plain else self.arguments(text)
         except msgspec.MsgspecError as error:
-            problem = "NaN and infinity have no JSON form" if _has_nan(msgspec.to_builtins(sent)) else error
+            problem = "NaN and infinity have no JSON form" if _has_nan(_to_builtins(sent)) else error
             raise InvalidArguments(f"{self._what}: {problem}") from None
         if back != sent:
             returned = self.arguments(text)
@@ -204,7 +216,7 @@ class Codec:
             value.close()
             raise InvalidArguments("the handler returned a coroutine, so it never ran; make its wrapper an async def")
         text = to_json(value, "the result cannot be stored")
-        if "null" in text and _has_nan(msgspec.to_builtins(value)):
+        if "null" in text and _has_nan(_to_builtins(value)):
             raise InvalidArguments("the result cannot be stored: NaN and infinity have no JSON form")
         if self._result_hint is not Any:
             self.decode_result(text)
@@ -218,7 +230,7 @@ class Codec:
 
     def schema(self) -> dict[str, Any]:
         """The arguments' JSON Schema, for those who enqueue without the code."""
-        return msgspec.json.schema(self._struct, schema_hook=lambda _: {"not": {}})
+        return msgspec.json.schema(self._struct, schema_hook=lambda _: {"type": "string"})
 
     def json_defaults(self) -> dict[str, Any]:
         """The defaults that have a JSON form, for templates."""

@@ -3,6 +3,8 @@
 Eligibility is decided per task and per lane, so jobs that cannot run are never read and never written.
 """
 
+from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 
 from ..records import Claimed, Exchange, Request
@@ -115,20 +117,13 @@ class Claim:
             return False
         return True
 
-    def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int) -> list[Claimed]:
-        """Up to one job more than `limit`."""
+    def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int, depth: int) -> Iterator[Claimed]:
+        lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
+        self._lineups[queue] = lineup
+        lineup.read(*tasks, self._spent)
+        self._closed |= {lane: self._spent[task] for lane, task in lineup.spent_lanes.items()}
         rated = any(task in self._request.rates for names in tasks for task in names)
-        depth, earlier = 1, list(self._admitted)
-        while True:
-            lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
-            self._lineups[queue] = lineup
-            lineup.read(*tasks, self._spent)
-            self._closed |= {lane: self._spent[task] for lane, task in lineup.spent_lanes.items()}
-            line = list(islice(lineup.jobs(self._admit if rated else None), limit + 1))
-            if len(line) >= width or not (lineup.shallow and tasks[1]) or depth >= width:
-                return line
-            self._release_rates(earlier)
-            depth *= 4
+        return lineup.jobs(self._admit if rated else None)
 
     def _rate_key(self, job: Claimed) -> str:
         return job.rate_key or self._request.rates[job.task][1]
@@ -154,20 +149,35 @@ class Claim:
                 self._closed.clear()
         self._admitted = [job for job in self._admitted if job.id in kept]
 
-    def _candidates(self, queues: dict[str, Tasks]) -> list[Claimed]:
-        """Up to one job more than the limit, with the queues taking turns or in strict order."""
-        request = self._request
-        share = request.limit if request.strict else -(-request.limit // len(queues))
-        share = max(share, min(request.width, request.limit))
-        lines: list[list[Claimed]] = []
+    def _candidates(self, queues: dict[str, Tasks], limit: int, width: int) -> list[Claimed]:
+        """Up to one job more than `limit`. Groups are read deeper until there are `width`, or no more."""
+        depth = 1
+        while True:
+            self._release_rates([])
+            line = self._take_turns(queues, limit, width, depth)
+            shallow = any(lineup.shallow and queues[q][1] for q, lineup in self._lineups.items() if q in queues)
+            if len(line) >= width or not shallow or depth >= width:
+                return line
+            depth *= 4
+
+    def _take_turns(self, queues: dict[str, Tasks], limit: int, width: int, depth: int) -> list[Claimed]:
+        strict = self._request.strict
+        share = limit if strict else max(-(-limit // len(queues)), width)
+        line: list[Claimed] = []
+        turns: deque[Iterator[Claimed]] = deque()
         for queue, tasks in queues.items():
-            if line := self._line_up(queue, tasks, share, request.width):
-                lines.append(line)
-            if lines and (request.strict or len(lines) > request.limit):
+            if first := next(jobs := self._line_up(queue, tasks, share, width, depth), None):
+                line.append(first)
+                turns.append(jobs)
+            if turns and (strict or len(line) > limit):
                 break
-        if len(lines) < 2:
-            return lines[0] if lines else []
-        return [line[turn] for turn in range(share + 1) for line in lines if turn < len(line)]
+        while len(turns) > 1 and len(line) <= limit:
+            if job := next(jobs := turns.popleft(), None):
+                line.append(job)
+                turns.append(jobs)
+        if turns:
+            line += islice(turns[0], limit + 1 - len(line))
+        return line
 
     def _fitting(self, candidates: list[Claimed]) -> int:
         """How many of the candidates go into this claim."""
@@ -188,13 +198,12 @@ class Claim:
         return limit
 
     def _choose(self, queues: dict[str, Tasks]) -> list[Claimed]:
-        candidates = self._candidates(queues)
+        candidates = self._candidates(queues, self._request.limit, min(self._request.width, self._request.limit))
         if not candidates:
             jobs = []
         elif (batch := self._request.batches.get((first := candidates[0]).task)) and not first.suspect:
-            self._release_rates([])
             plain, laned = ([task for task in names if task == first.task] for names in queues[first.queue])
-            line = self._line_up(first.queue, (plain, laned), batch.size, batch.size)
+            line = self._candidates({first.queue: (plain, laned)}, batch.size, batch.size)
             jobs = [job for job in line[: batch.size] if not job.suspect]
         else:
             jobs = candidates[: self._fitting(candidates)]
@@ -202,7 +211,8 @@ class Claim:
             self._release_rates(jobs)
         if jobs:
             # Pass the wake-up on for whatever is left.
-            left = {job.queue for job in candidates[len(jobs) :]}
+            cut = len(candidates) > self._request.limit
+            left = {job.queue for job in (candidates if cut else candidates[len(jobs) :])}
             self._session.rings |= left | {q for q in queues if q not in self._lineups or self._lineups[q].unread}
         elif self._closed or any(lineup.stale_lanes for lineup in self._lineups.values()):
             self._retry_at(self._now + (0 if self._closed else 0.05))
