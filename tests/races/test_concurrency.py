@@ -188,10 +188,11 @@ def test_a_job_that_takes_the_gil_while_its_worker_holds_the_write_lock_does_not
         writing = threading.Event()
 
         def trace(sql):
-            if sql.lstrip().startswith("UPDATE"):
+            if "UPDATE" in sql:
                 writing.set()
                 time.sleep(1)
 
+        gc.unfreeze()
         for thing in gc.get_objects():
             if type(thing) is sqlite3.Connection:
                 thing.set_trace_callback(trace)
