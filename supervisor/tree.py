@@ -19,6 +19,8 @@ from . import keeper, process, worker
 from .backoff import Backoff
 from .services import Services
 
+_FROZEN = 3.0
+"""How long a worker may sit on the write lock: well within the time that a producer waits for it."""
 _KEEPER_STUCK = 15.0
 """Longer than any of its waits for the database."""
 
@@ -210,6 +212,8 @@ class Tree:
             if running := slot.running():
                 if min(cell.interrupted_at for cell in running) + child.release.config.kill_grace <= now:
                     process.kill_worker(slot, Killed.OVERDUE)
+                elif 0 < slot.writing_since <= now - _FROZEN:
+                    process.kill_worker(slot, Killed.FROZEN)
                 elif 0 < slot.fence_at <= now:
                     process.kill_worker(slot, Killed.LEASE)
 

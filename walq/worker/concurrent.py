@@ -113,7 +113,11 @@ class Dispatcher:
     async def _exchange(self, request: Request | None) -> list[Run] | None:
         if self._engine.client.storage.remote:
             return await self._loop.run_in_executor(self._helper, self._claims.exchange, request, 1.0)
-        return self._claims.exchange(request, _PATIENCE)
+        self._engine.slot.writing_since = clock()
+        try:
+            return self._claims.exchange(request, _PATIENCE)
+        finally:
+            self._engine.slot.writing_since = 0.0
 
     def _take_in(self) -> None:
         self._called = False

@@ -70,6 +70,8 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
             cause = f"{policy.timeout_cause(catalog.options(job))}, and its worker was killed"
             failure = Failure(now, job.attempts + 1, "timeout", cause)
             outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))
+        elif slot.killed == Killed.FROZEN:
+            outcomes.append(policy.suspected(job, started))  # Alone, it has no dispatcher writing beside it.
         elif slot.killed:
             outcomes.append(Outcome(job.id, job.token, State.PENDING, started))
         elif len(running) == 1 and (job.suspect or not recording):

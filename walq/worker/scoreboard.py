@@ -69,6 +69,7 @@ class Killed(IntEnum):
     OVERDUE = 1
     SHUTDOWN = 2
     LEASE = 3
+    FROZEN = 4
 
 
 class Cell(NamedTuple):
@@ -129,6 +130,8 @@ class Slot(_Shared):
     admitted = _Field(int)
     """Every worker of its release has loaded, so it may publish its tasks and claim."""
     # Written by the worker.
+    writing_since = _Field(float)
+    """Set while a dispatcher may hold SQLite's write lock, which it cannot release without the GIL."""
     loaded = _Field(int)
     turned_at = _Field(float)
     """When the dispatcher last ran, and so when no job was holding the event loop or the GIL."""
