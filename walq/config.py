@@ -239,8 +239,8 @@ def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
     return spools
 
 
-def load_config(path: str | os.PathLike[str], processes: int | None = None) -> Config:
-    """Raises ConfigError naming the file, the key and the cure. `processes` overrides every pool's."""
+def load_config(path: str | os.PathLike[str], processes: int | None = None, database: str = "") -> Config:
+    """Raises ConfigError naming the file, the key and the cure. `processes` overrides every pool's, `database` the file's."""
     import tomllib
 
     path = os.path.abspath(path)
@@ -250,7 +250,7 @@ def load_config(path: str | os.PathLike[str], processes: int | None = None) -> C
             text = file.read(_MAX_FILE_BYTES + 1)
         if len(text) > _MAX_FILE_BYTES:
             raise ValueError("it is over the limit of 1 MiB; is this the right file?")
-        values = fields.table(tomllib.loads(text), FIELDS, ["modules"])
+        values = fields.table(tomllib.loads(text), FIELDS | ({"database": str} if database else {}), ["modules"])
         pools = _pools(values, processes)
         values["spools"] = _spools(values.get("spools", ()), folder)
     except OSError as error:
@@ -261,7 +261,8 @@ def load_config(path: str | os.PathLike[str], processes: int | None = None) -> C
         raise ConfigError(f"{path}: it is not valid TOML: {error}; mend the syntax there") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    database = values.pop("database", "queue.db")
+    written = values.pop("database", "queue.db")
+    database = database or written
     if database != ":memory:" and not url_scheme(database):
         database = _beside(folder, database)
     return Config(path, folder, database, pools=pools, **values)

@@ -14,6 +14,8 @@ def new_file(path: str) -> Iterator[str]:
     if os.path.lexists(path):
         raise StorageError(f"{path} already exists; a backup never overwrites a file")
     unfinished = f"{os.path.abspath(path)}.{os.getpid()}.partial"
+    if not os.access(os.path.dirname(unfinished), os.W_OK):
+        raise StorageError(f"cannot create {path}; its folder must exist, and this user must write it")
     schema.prepare_file(unfinished, create=True)
     try:
         yield unfinished
