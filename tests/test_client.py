@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -269,3 +270,12 @@ def test_configure_reads_nothing_until_first_use_and_then_makes_one_client(tmp_p
     with ThreadPoolExecutor(8) as threads:
         (client,) = set(threads.map(lambda _: (together.wait(), walq.get_client())[1], range(8)))
     client.close()
+
+
+def test_the_oldest_wait_is_found_behind_a_long_backlog_of_higher_priority(client):
+    now = datetime.now(UTC)
+    busy, starved = walq.ref("jobs.busy"), walq.ref("jobs.starved")
+    client.enqueue_many([busy.prepare()] * 20_001)
+    for task, priority, hours in [(busy, 5, 1), (starved, 3, 2), (starved, -1, 7), (starved, -2, 3)]:
+        task.using(priority=priority, run_at=now - timedelta(hours=hours)).enqueue()
+    assert round(client.stats().queues["default"].oldest_wait / 3600) == 7

@@ -92,6 +92,9 @@ class Config(Struct, frozen=True):
     spools: tuple[Spool, ...] = ()
     metrics: Metrics | None = None
 
+    def __repr__(self) -> str:
+        return f"<walq.Config {self.path}>"  # `database` may hold a password.
+
     def keep(self, state: State) -> Keep:
         return self.retention.get(state, _RETENTION[state])
 
@@ -240,7 +243,7 @@ def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
 
 
 def load_config(path: str | os.PathLike[str], processes: int | None = None, database: str = "") -> Config:
-    """Raises ConfigError naming the file, the key and the cure. `processes` overrides every pool's, `database` the file's."""
+    """Raises ConfigError naming the file, the key and the cure. `processes` and `database` override the file's."""
     import tomllib
 
     path = os.path.abspath(path)

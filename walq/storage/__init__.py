@@ -19,6 +19,9 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
     settings = settings or Settings()
     scheme = url_scheme(location)
     if scheme is None:
+        # Taken for a path, a near miss would show its password in messages.
+        if re.search(r"\bpostgres(ql)?:|(^|[\s/])(password|dbname|host)\s*=", location, re.IGNORECASE):
+            raise ConfigError("this looks like a PostgreSQL address; write postgresql://user:password@host/database")
         from .sqlite import open_sqlite
 
         return open_sqlite(location, settings)

@@ -275,7 +275,7 @@ class ScheduleRecord(Struct, frozen=True):
 
 
 class Count(Struct, frozen=True):
-    """The jobs of one queue in one state. For pending jobs, `oldest` is the earliest due time next in line."""
+    """The jobs of one queue in one state. For pending jobs, `oldest` is the earliest due time."""
 
     queue: str
     state: State

@@ -8,6 +8,7 @@ from . import lanes
 from .database import Session
 
 _FEW = 20_000
+_INDEX_ORDER = "task, group_name, rate_key, priority DESC, due"
 _LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
 _LATEST_CAUSE = "(SELECT e.cause FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1)"
 
@@ -103,11 +104,30 @@ def _within_bytes(session: Session, ids: list[int]) -> list[int]:
 def counts(session: Session) -> list[Count]:
     found = []
     for state in State:
-        columns = "count(*), min(due)" if state == State.PENDING else "count(*)"
         for queue in queues_with(session, state):
-            (row,) = session.rows(f"SELECT {columns} FROM {in_state(state)} AND queue = :queue", queue=queue)
-            found.append(Count(queue, state, *row))
+            ((jobs,),) = session.rows(f"SELECT count(*) FROM {in_state(state)} AND queue = :queue", queue=queue)
+            found.append(Count(queue, state, jobs, _oldest(session, queue, jobs) if state == State.PENDING else None))
     return found
+
+
+def _oldest(session: Session, queue: str, jobs: int) -> float:
+    """The earliest due time among a queue's pending jobs.
+
+    The index is in order of due time within each task and priority, so a long backlog of ungrouped jobs needs only
+    the first of each.
+    """
+    pending = f"{in_state(State.PENDING)} AND queue = :queue"
+    laned = "SELECT 1 FROM walq_lanes WHERE queue = :queue UNION ALL SELECT 1 FROM walq_arrivals LIMIT 1"
+    if jobs > _FEW and not session.rows(laned, queue=queue):
+        first = f"SELECT task, priority, due FROM {pending} AND {{}} ORDER BY {_INDEX_ORDER} LIMIT 1"
+        lower = first.format("task = :task AND group_name = '' AND rate_key = '' AND priority < :priority")
+        task, priority, oldest = "", 0, float("inf")
+        for _ in range(_FEW // 100):
+            found = session.rows(lower, queue=queue, task=task, priority=priority)
+            if not (found := found or session.rows(first.format("task > :task"), queue=queue, task=task)):
+                return oldest
+            task, priority, oldest = found[0][0], found[0][1], min(oldest, found[0][2])
+    return float(session.rows(f"SELECT min(due) FROM {pending}", queue=queue)[0][0])
 
 
 def groups(session: Session, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
