@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-test $(VENV)/.installed-bench
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks configs
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
