@@ -1,0 +1,27 @@
+"""The spooler process. It imports the job modules, so that each file is checked against the deployed code."""
+
+import time
+
+from walq import logs
+from walq.config import Config
+from walq.maildir.backlog import POLL
+from walq.spools import Intake
+from walq.worker.scoreboard import Board
+
+from .worker import deploy
+
+
+def main(config: Config, board: Board) -> None:
+    def busy() -> None:
+        board.spooling = True
+
+    busy()
+    logs.configure(config.log)
+    client, _ = deploy(config)
+    logs.adopt_application(config.log)
+    intakes = [Intake(client, spool) for spool in config.spools]
+    while True:
+        batches = sum(intake.step(busy) for intake in intakes)
+        board.spooling = not all(intake.empty for intake in intakes)
+        if not batches:
+            time.sleep(POLL)
