@@ -273,7 +273,7 @@ def test_configure_reads_nothing_until_first_use_and_then_makes_one_client(tmp_p
 
 
 def test_the_oldest_wait_is_found_behind_a_long_backlog_of_higher_priority(client):
-    now = datetime.now(UTC)
+    now = datetime.fromtimestamp(client.storage.now(), UTC)
     busy, starved = walq.ref("jobs.busy"), walq.ref("jobs.starved")
     client.enqueue_many([busy.prepare()] * 20_001)
     for task, priority, hours in [(busy, 5, 1), (starved, 3, 2), (starved, -1, 7), (starved, -2, 3)]:
