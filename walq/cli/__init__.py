@@ -29,7 +29,9 @@ VERBS = {
     "workers": "workers",
     "schedules": "schedules",
     "backup": "backup",
+    "copy": "copy",
     "doctor": "doctor",
+    "dashboard": "dashboard",
 }
 """The module of each verb."""
 
