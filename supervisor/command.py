@@ -12,6 +12,7 @@ from walq.errors import ConfigError
 from walq.logs import for_journal
 from walq.text import printable
 
+from . import services
 from .supervisor import Supervisor
 from .worker import check_setup
 
@@ -43,6 +44,7 @@ def supervise(
         settings = load_config(_as_typed(config or config_path()), processes)
         if settings.database == ":memory:":
             raise settings.error("database", "worker processes cannot share :memory:; give the path of a file")
+        services.check(settings)
         if check:
             print(check_setup(settings))
         else:

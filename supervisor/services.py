@@ -29,6 +29,14 @@ def _metrics(config: Config, board: Board) -> None:
     metrics.main(config, board)
 
 
+def check(config: Config) -> None:
+    """Raises ConfigError if a service lacks what it needs."""
+    if config.metrics:
+        from . import metrics
+
+        metrics.check(config)
+
+
 def _wanted(config: Config) -> dict[str, Main]:
     return {
         name: main

@@ -17,7 +17,7 @@ from walq.storage import open_storage
 from walq.worker.scoreboard import Order, clock
 from walq.worker.waiting import Waker
 
-from . import process
+from . import process, services
 from .systemd import Notifier
 from .tree import Release, Tree
 
@@ -62,7 +62,6 @@ class Supervisor:
         except ConfigError as error:
             raise config.error("database", error) from None
         atexit._clear()
-        gc.collect()
         gc.freeze()
 
     def _boot(self) -> None:
@@ -141,6 +140,7 @@ class Supervisor:
         old = self._release.config
         try:
             self._candidate = Release(new := load_config(old.path, self._processes))
+            services.check(new)
             if new.database != old.database:
                 raise new.error("database", "it now names another database, which takes a restart, not a reload")
         except ConfigError as error:

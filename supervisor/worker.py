@@ -13,6 +13,7 @@ from functools import cached_property
 import psutil
 
 import walq
+import walq.codec  # Every worker needs it, so it is loaded once, before the fork.
 from walq import logs
 from walq.config import Config, Pool
 from walq.errors import ConfigError, DatabaseBusy, StorageError

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
@@ -30,6 +31,7 @@ Jobs = Job[Any] | int | Iterable[Job[Any] | int] | None
 States = str | Iterable[str] | None
 
 _PAGE = 500
+_FRAMEWORKS = {"sqlalchemy": ".contrib.sqlalchemy", "django": ".contrib.django.connections"}
 _IDLE = (*WAITING, *FINISHED)
 
 
@@ -46,7 +48,9 @@ def selection(
     task: Enqueuer[..., Any] | str | None = None,
     group: str | None = None,
 ) -> Selection:
-    states = _checked("state", fields.several(fields.choice(*State)), state) if state is not None else ()
+    states = _checked("state", fields.several(fields.choice(*map(str, State))), state) if state is not None else ()
+    if state is not None and not states:
+        raise InvalidOption("state: the list is empty; name a state, or leave it out")
     names = {"queue": queue, "task": getattr(task, "name", task), "group": group}
     clean: dict[str, Any] = {key: _checked(key, fields.optional(fields.name), name) for key, name in names.items()}
     return Selection(tuple(map(State, states)), **clean)
@@ -67,6 +71,8 @@ class Client:
         clock: Clock | None = None,
     ) -> None:
         given = options.checked({"durability": durability, "initialization": initialization}, STORAGE_FIELDS, "Client")
+        if given != {"durability": "full", "initialization": ()} and isinstance(database, Config | Storage):
+            raise InvalidOption("Client: durability and initialization are set where the storage is opened")
         self.config = database if isinstance(database, Config) else Config(**given)
         settings = Settings(self.config.durability, self.config.initialization, clock)
         self._definitions = Definitions(self.config.tasks)
@@ -76,12 +82,14 @@ class Client:
         if isinstance(database, Config):
             self.storage = open_storage(database.database, settings)
         elif isinstance(database, str | os.PathLike):
+            if str(database).endswith(".toml"):
+                raise InvalidOption(f"{database} is not a database; use Client.from_config for a config file")
             self.storage = open_storage(_checked("database", fields.name, os.fspath(database)), settings)
             self.storage.connect()
         elif isinstance(database, Storage):
             self.storage = database
         else:
-            self.storage, self._connection = storage_behind(database, settings), database
+            self.storage, self._connection = storage_behind(driver_connection(database), settings), database
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], *, create: bool = True) -> Self:
@@ -108,19 +116,23 @@ class Client:
     def __repr__(self) -> str:
         return f"<walq.Client {self.storage.location}>"
 
+    def _open_connection(self) -> Any:
+        """The connection of the transaction that the caller is in, if any."""
+        if (job := running.get()) is not None and job._connection is not None:
+            same_queue = job._host.client.storage.location == self.storage.location
+            return job._connection if same_queue else self._connection
+        return self._connection
+
     def _joined(self, connection: Any = None) -> Storage:
-        """The storage, inside the transaction that the caller is in, if any."""
-        if connection is None and (job := running.get()) is not None and job._connection is not None:
-            joins = job._host.client.storage.location == self.storage.location
-            connection = job._connection if joins else None
+        """The storage, inside the caller's transaction if there is one."""
         if connection is None:
-            connection = self._connection
-        return self.storage if connection is None else self.storage.on(connection)
+            connection = self._open_connection()
+        return self.storage if connection is None else self.storage.on(driver_connection(connection))
 
     async def _off_loop(self, call: Callable[[], R]) -> R:
         import asyncio
 
-        if self._connection is not None:  # A driver's connection belongs to the thread that made it.
+        if self._open_connection() is not None:  # A connection serves one thread, and here need wait for no lock.
             return call()
         return await asyncio.wrap_future(self._calls.submit(call))
 
@@ -319,6 +331,22 @@ class Client:
         """Write a consistent copy of the database to a new file, while work goes on."""
         with self._calls:
             self.storage.backup(os.fspath(path))
+
+
+def driver_connection(given: Any) -> Any:
+    """The driver's own connection behind a framework's, with the framework's transaction begun."""
+    if type(given).__module__ not in ("sqlite3", "psycopg"):
+        for kind in type(given).__mro__:
+            if module := _FRAMEWORKS.get(kind.__module__.partition(".")[0]):
+                return import_module(module, __package__).driver_connection(given)
+    return given
+
+
+def as_client(given: object) -> Client:
+    """The Client itself, or the one behind an AsyncClient."""
+    if not isinstance(client := getattr(given, "sync", given), Client):
+        raise InvalidOption(f"client: expected a walq.Client, not a {type(given).__name__}")
+    return client
 
 
 def _source(job: object) -> Enqueuer[..., Any]:

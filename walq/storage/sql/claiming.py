@@ -104,6 +104,7 @@ class Claim:
         return self._ledger.closed_until(key, rate)
 
     def _gathered(self, queue: str, task: str) -> bool:
+        self._lock_lanes()  # Otherwise jobs that another claim is taking would be counted.
         batch = self._request.batches[task]
         ((count, first),) = self._session.rows(
             f"""SELECT count(*), min(due) FROM
@@ -115,7 +116,7 @@ class Claim:
         if 0 < count < batch.size and first + batch.wait > self._now:
             self._retry_at(first + batch.wait)
             return False
-        return True
+        return bool(count)
 
     def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int, depth: int) -> Iterator[Claimed]:
         lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
