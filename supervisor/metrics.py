@@ -1,0 +1,132 @@
+"""The process that serves /metrics, from the database, and /health, from this tree's scoreboard alone."""
+
+import socket
+import sys
+import zlib
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from importlib.util import find_spec
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from walq import logs
+from walq.client import Client
+from walq.config import Config
+from walq.extras import MissingExtra, require
+from walq.storage import Settings, open_storage
+from walq.worker.scoreboard import Board, Phase, clock
+
+_HANDOVER = 3.0
+"""How long a pool may be between one worker and the next, as when its only worker is recycled."""
+_LOOK = 0.25
+
+
+def check(config: Config) -> None:
+    """Raises ConfigError if the config asks for metrics and their extra is not installed."""
+    try:
+        with require("prometheus"):
+            # Not imported: workers would inherit it, set up before their modules could choose its multiprocess mode.
+            if config.metrics and not find_spec("prometheus_client"):
+                raise ModuleNotFoundError(name="prometheus_client")
+    except MissingExtra as error:
+        raise config.error("metrics", error) from None
+
+
+class Health:
+    def __init__(self, config: Config, board: Board) -> None:
+        self._lease, self._board = config.lease, board
+        self._served_at = {pool.name: float("-inf") for pool in config.pools}
+
+    def look(self) -> None:
+        for name, served_at in self._served_at.items():
+            slots = [slot for slot in self._board.slots if slot.pool == zlib.crc32(name.encode())]
+            ready = any(slot.phase == Phase.READY and not slot.order and not slot.retiring for slot in slots)
+            # A worker that is recycled after a job or two may come and go between looks.
+            self._served_at[name] = clock() if ready else max([served_at, *(slot.busy_at for slot in slots)])
+
+    def problems(self) -> list[str]:
+        self.look()
+        now = clock()
+        found = [f"pool {name!r} has no ready worker" for name, at in self._served_at.items() if now > at + _HANDOVER]
+        if (silence := now - self._board.renewed_at) > self._lease:
+            found.append(f"the keeper has not written to the database for {silence:.1f} s")
+        return found
+
+
+class _Server(ThreadingTCPServer):
+    """A thread for each connection, so that a slow client holds up nobody."""
+
+    daemon_threads = True
+    allow_reuse_address = True  # The process that a reload killed leaves connections in TIME_WAIT.
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int, handler: type[BaseHTTPRequestHandler], health: Health) -> None:
+        self.address_family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self._health = health
+        super().__init__(address, handler)  # type: ignore[arg-type]
+
+    def service_actions(self) -> None:
+        self._health.look()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            logs.log.exception("cannot answer a request for metrics")
+
+
+def _handler(client: Client, health: Health) -> type[BaseHTTPRequestHandler]:
+    from prometheus_client import CollectorRegistry, MetricsHandler
+
+    from walq.contrib.prometheus import QueueCollector
+
+    class Handler(MetricsHandler):
+        registry = CollectorRegistry()
+        timeout = 10
+
+        def do_GET(self) -> None:
+            if self._route() == "/metrics":
+                super().do_GET()
+            else:
+                self.wfile.write(self._begin_text())
+
+        def do_HEAD(self) -> None:
+            self._begin_text()
+
+        def _route(self) -> str:
+            return self.path.partition("?")[0].rstrip("/")
+
+        def _begin_text(self) -> bytes:
+            """Send the headers of an answer that needs no database, and return its body."""
+            if self._route() == "/health":
+                problems = health.problems()
+                status, text = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK, "\n".join(problems)
+            else:
+                status = HTTPStatus.METHOD_NOT_ALLOWED if self._route() == "/metrics" else HTTPStatus.NOT_FOUND
+                text = "walq serves GET /metrics and /health"
+            body = f"{text or 'ok'}\n".encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            return body
+
+    Handler.registry.register(QueueCollector(client))
+    return Handler
+
+
+def main(config: Config, board: Board) -> None:
+    """Serve until killed. Raises ConfigError if the address cannot be used."""
+    assert config.metrics
+    check(config)
+    logs.configure(config.log)
+    host, port, health = config.metrics.host, config.metrics.port, Health(config, board)
+    # A scrape must not put an empty database in the place of one that has gone.
+    storage = open_storage(config.database, Settings(config.durability, config.initialization, create=False))
+    try:
+        server = _Server(host, port, _handler(Client(storage), health), health)
+    except (OSError, UnicodeError) as error:
+        raise config.error(
+            "metrics", f"cannot listen on {host} port {port} ({error}); free it, or name another"
+        ) from None
+    logs.log.info("serving metrics", host=host, port=port)
+    server.serve_forever(_LOOK)
