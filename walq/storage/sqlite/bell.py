@@ -18,6 +18,7 @@ from .sharing import share
 
 _ANY = "any"
 _UNLOCKED = "unlocked"
+_LOOK_AGAIN = 0.002
 _FLAGS = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
 
 
@@ -58,6 +59,7 @@ class Bell:
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._open: dict[str, int] = {}
+        self._missing: dict[str, float] = {}
 
     def _fifo(self, name: str, create: bool) -> int | None:
         if (fifo := self._open.get(name)) is not None:
@@ -72,8 +74,6 @@ class Bell:
         else:
             if create:
                 self._make(self._path, name)
-            elif not os.access(f"{self._path}-wake/{name}", os.F_OK):  # Much cheaper than a failed open.
-                return None
             try:
                 fifo = os.open(f"{self._path}-wake/{name}", _FLAGS)
             except OSError:
@@ -100,11 +100,18 @@ class Bell:
                 share(new, wanted)
 
     def _write(self, name: str) -> None:
-        if (fifo := self._fifo(name, create=False)) is not None:
-            try:  # noqa: SIM105
-                os.write(fifo, b".")
-            except BlockingIOError:
-                pass
+        if (fifo := self._open.get(name)) is None:
+            # Most queues have no FIFO of their own, and looking for one costs more than the ring.
+            if (now := time.monotonic()) < self._missing.get(name, 0.0):
+                return
+            if (fifo := self._fifo(name, create=False)) is None:
+                self._missing = {other: until for other, until in self._missing.items() if until > now}
+                self._missing[name] = now + _LOOK_AGAIN
+                return
+        try:  # noqa: SIM105
+            os.write(fifo, b".")
+        except BlockingIOError:
+            pass
 
     def ring(self, queue: str) -> None:
         if queue != KEEPER:
