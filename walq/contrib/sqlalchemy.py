@@ -1,0 +1,54 @@
+"""SQLAlchemy's sessions and connections as `connection=`."""
+
+from typing import Any
+
+from ..errors import InvalidOption
+from ..extras import require
+
+with require("sqlalchemy"):
+    from sqlalchemy import Connection, PoolProxiedConnection
+    from sqlalchemy.exc import UnboundExecutionError
+    from sqlalchemy.orm import Session, scoped_session
+
+_DRIVERS = ("sqlite+pysqlite", "postgresql+psycopg")
+_ASYNC = (
+    "connection: walq's drivers are synchronous, so a job cannot join an asyncio transaction of SQLAlchemy; "
+    "use a plain Session, or commit first and then `await task.aenqueue(…)` without connection="
+)
+
+
+def driver_connection(given: object) -> Any:
+    """The driver's connection behind a Session, scoped session or Connection, inside SQLAlchemy's transaction."""
+    if isinstance(given, PoolProxiedConnection):
+        return given.driver_connection
+    connection = _connection(given)
+    dialect = connection.dialect
+    if dialect.is_async:
+        raise InvalidOption(_ASYNC)
+    if (driver := f"{dialect.name}+{dialect.driver}") not in _DRIVERS:
+        raise InvalidOption(
+            f"connection: a job cannot join a transaction on {driver}; "
+            "give the engine a sqlite:// or postgresql+psycopg:// URL, or enqueue after the commit"
+        )
+    if not connection.in_transaction():
+        connection.begin()  # Otherwise SQLAlchemy would see nothing to commit, and roll the job back on closing.
+    return connection.connection.driver_connection
+
+
+def _connection(given: object) -> Connection:
+    if isinstance(given, Connection):
+        return given
+    if isinstance(given, Session | scoped_session):
+        try:
+            return given.connection()
+        except UnboundExecutionError:
+            raise InvalidOption(
+                "connection: this Session is not bound to one engine; "
+                'pass session.connection(bind_arguments={"mapper": Model}) for a model in the queue\'s database'
+            ) from None
+    # By name, since importing that package needs greenlet.
+    if any(kind.__module__.startswith("sqlalchemy.ext.asyncio") for kind in type(given).__mro__):
+        raise InvalidOption(_ASYNC)
+    raise InvalidOption(
+        f"connection: SQLAlchemy's {type(given).__name__} has no transaction to join; pass a Session or a Connection"
+    )
