@@ -4,13 +4,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .conformance import StorageConformance
+    from .isolated import IsolatedQueue
 
-__all__ = ["StorageConformance"]
+__all__ = ["IsolatedQueue", "StorageConformance"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        # Loaded on demand, because only the conformance suite needs pytest.
+        # Loaded on demand: every pytest run imports this package, and only the conformance suite needs pytest.
+        if name == "IsolatedQueue":
+            from .isolated import IsolatedQueue
+
+            return IsolatedQueue
         if name != "StorageConformance":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import pytest

@@ -1,0 +1,95 @@
+"""Comparing stored jobs with the call that a test expects, and saying how they differ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .. import fields, registry
+from ..errors import InvalidArguments, InvalidOption
+from ..job import Job, to_datetime
+from ..options import RUN_OPTIONS, Meta
+from ..tasks import Enqueuer, ref
+
+
+def _run_option(option: str) -> Callable[[Job[Any]], object]:
+    return lambda job: getattr(Meta.read(job._record.meta), option)
+
+
+_OPTIONS: dict[str, Callable[[Job[Any]], object]] = {
+    "queue": lambda job: job.queue,
+    "priority": lambda job: job.priority,
+    "group": lambda job: job.group,
+    "unique": lambda job: job.unique,
+    "ttl": lambda job: job._record.ttl,
+    "delay": lambda job: (job.scheduled_for - job.enqueued_at).total_seconds(),
+    "run_at": lambda job: job.scheduled_for,
+    **{option: _run_option(option) for option in RUN_OPTIONS},
+}
+
+
+def _source(task: Any) -> Enqueuer[..., Any]:
+    if isinstance(task, str):
+        if task not in registry.tasks:  # A slip in the name would make assert_not_enqueued pass for ever.
+            hint = fields.suggest(task, registry.tasks) if registry.tasks else "none is defined"
+            raise InvalidOption(f"there is no task {task!r}; {hint}. For a task that is not imported, use walq.ref")
+        return ref(task)
+    if hasattr(task, "module_path"):
+        from ..contrib.django.tasks import enqueuer
+
+        return enqueuer(task)
+    if not isinstance(task, Enqueuer):
+        raise InvalidOption(f"expected a task or its name, not {task!r:.80}")
+    return task
+
+
+def _call(task: str, arguments: dict[str, Any]) -> str:
+    return f"{task}({', '.join(f'{name}={value!r:.200}' for name, value in arguments.items())})"
+
+
+def _arguments(job: Job[Any]) -> dict[str, Any]:
+    """As the handler will get them."""
+    task = registry.tasks.get(job.task)
+    return job.args if task is None else task.codec.defaults | task.codec.arguments(job._record.args)
+
+
+def describe(job: Job[Any]) -> str:
+    return f"job {job.id} ({job.state}): {_call(job.task, _arguments(job))}"
+
+
+class Expected:
+    """A task with some of its arguments, and the options of its `using()`. What is left out may be anything."""
+
+    def __init__(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        source = _source(task)
+        known = source._task or registry.tasks.get(source.name)
+        self.task, self._options, self._arguments = (known or source).name, dict(source._options), kwargs
+        if unknown := self._options.keys() - _OPTIONS.keys():
+            raise InvalidOption(f"{self.task}: {unknown.pop()} cannot be compared; these can: {', '.join(_OPTIONS)}")
+        if (run_at := self._options.pop("run_at", None)) is not None:
+            self._options["run_at"] = to_datetime(run_at)
+        if known is not None:
+            try:
+                self._arguments = dict(known.codec._signature.bind_partial(*args, **kwargs).arguments)
+            except TypeError as error:
+                raise InvalidArguments(f"{self.task}{known.codec._signature}: {error}") from None
+            self._arguments |= self._arguments.pop(known.codec._extra or "", {})
+        elif args:
+            raise InvalidArguments(f"{self.task}: a task that is not imported takes keyword arguments only")
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{option}={value}" for option, value in self._options.items())
+        return _call(self.task, self._arguments) + (options and f" with {options}")
+
+    def differences(self, job: Job[Any]) -> list[str]:
+        """None, for a job that matches."""
+        if job.task != self.task:
+            return ["it is of another task"]
+        stored = _arguments(job)
+        found = [(name, stored.get(name, msgspec.UNSET), value) for name, value in self._arguments.items()]
+        found += [(f"the option {name}", _OPTIONS[name](job), value) for name, value in self._options.items()]
+        return [
+            f"{name} is {'not given' if actual is msgspec.UNSET else f'{actual!r:.200}'}, expected {wanted!r:.200}"
+            for name, actual, wanted in found
+            if wanted != actual
+        ]
