@@ -137,7 +137,8 @@ def advance(session: Session, now: float) -> None:
         )
         now_waiting(session, due)
     if late := session.rows(
-        f"SELECT id FROM {_EXPIRING} AND due + ttl <= :now LIMIT {STEP} FOR UPDATE SKIP LOCKED", now=now
+        f"SELECT id FROM {_EXPIRING} AND due + ttl <= :now ORDER BY due + ttl LIMIT {STEP} FOR UPDATE SKIP LOCKED",
+        now=now,
     ):
         end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
 
