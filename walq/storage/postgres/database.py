@@ -13,12 +13,10 @@ from ..sql.database import PATIENCE, Database, Session
 from ..sql.inserting import bell_for
 from .bell import CHANNEL, NotifyListener, Ringer, notify
 from .borrowed import BorrowedDatabase
+from .dialect import SETTINGS
 from .server import Server
 from .session import PostgresSession, translate
 
-# A queue's statistics are always out of date, and each statement is written for one index.
-_PLANS = "".join(f"SET LOCAL {name} = off; " for name in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"))
-_PLANS += "SET LOCAL plan_cache_mode = force_generic_plan; "
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
 
 
@@ -96,7 +94,7 @@ class PostgresDatabase:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_PLANS}", PATIENCE) as session:
+        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {SETTINGS}", PATIENCE) as session:
             yield session
             session.script("COMMIT")
 
@@ -105,7 +103,7 @@ class PostgresDatabase:
         # The idle timeout frees the locks of a host that is cut off in mid-transaction.
         waits = f"SET LOCAL lock_timeout = {int(max(patience, 1.5) * 1000)}; "
         waits += f"SET LOCAL idle_in_transaction_session_timeout = '{60 if durable else 5}s'; "
-        return self._writing(_PLANS + waits, patience)
+        return self._writing(SETTINGS + waits, patience)
 
     @contextmanager
     def lend(self) -> Iterator[Session]:

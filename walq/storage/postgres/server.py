@@ -4,7 +4,7 @@ import os
 import re
 import select
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import psycopg
@@ -27,23 +27,21 @@ _DEFAULTS = {
     "tcp_user_timeout": 15_000,
     "fallback_application_name": "walq",
 }
-_REFUSED = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for")
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for|invalid \w+ value"
+)
 
 
 def _parse(url: str) -> dict[str, Any]:
     """libpq's complaints quote the URL, so none of them is passed on."""
     scheme, _, rest = url.partition("://")
-    authority, _, tail = rest.partition("/")
-    try:
-        if authority.count("@") > 1 or ("@" in tail and "=" not in tail.partition("@")[0]):
-            raise psycopg.ProgrammingError
+    with suppress(psycopg.ProgrammingError, UnicodeError):
         parts = conninfo_to_dict(f"{scheme.lower()}://{rest}")
-        if not re.fullmatch(r"[0-9,]*", str(parts.get("port", ""))):
-            raise psycopg.ProgrammingError
-    except psycopg.ProgrammingError:
-        pass
-    else:
-        return parts
+        # An unencoded @, / or ? leaves a piece of the password in a part that messages show.
+        authority, _, tail = rest.partition("/")
+        spilled = authority.count("@") > 1 or "@" in tail.partition("?")[0] or "?" in str(parts.get("user", ""))
+        if not spilled and re.fullmatch(r"[0-9,]*", str(parts.get("port", ""))):
+            return parts
     raise ConfigError(
         "this is not a PostgreSQL URL; write postgresql://user:password@host:port/database, "
         "with any @ / % or space in the password percent-encoded"
@@ -74,15 +72,18 @@ class Server:
         self._offset_at = 0.0
         self.identity: tuple[Any, ...] | None = None
 
-    def open(self) -> Connection:
+    def _connect(self) -> Connection:
         try:
-            connection = psycopg.connect(autocommit=True, prepare_threshold=1, **self._parameters)
+            return psycopg.connect(autocommit=True, prepare_threshold=1, **self._parameters)
         except psycopg.Error as error:
-            failure = translate(error, self.location)
-            if _REFUSED.search(str(error)):
-                failure = StorageError(f"{self.location} refused the connection: {' '.join(str(error).split())}")
-            # The driver's error holds the connection's parameters, password and all.
-            raise failure from type(error)(str(error))
+            # The driver's error holds the connection's parameters, password and all, so only its text goes on.
+            cause = type(error)(str(error))
+        if _REFUSED.search(str(cause)):
+            raise StorageError(f"{self.location} refused the connection: {' '.join(str(cause).split())}") from cause
+        raise translate(cause, self.location) from cause
+
+    def open(self) -> Connection:
+        connection = self._connect()
         try:
             session = PostgresSession(connection, self.location)
             for sql in self._settings.initialization:

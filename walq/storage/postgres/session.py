@@ -11,12 +11,15 @@ from psycopg.rows import tuple_row
 
 from ...errors import DatabaseBusy, DiskFull, InvalidOption, StorageError
 from ..sql.database import Row
+from .dialect import rewrite
 
 Connection = psycopg.Connection[Any]
 
 _TYPES = dict.fromkeys(("due", "enqueued_at", "ttl"), "float8")
 _TYPES |= dict.fromkeys(("priority", "group_limit", "size", "unique_held"), "integer")
 _SHARDS = 64
+_FEW = 16
+_PLAIN_INSERT = re.compile(r"INSERT INTO (\w+ \([\w, ]+\)) VALUES \([?, ]+\)")
 # Worth trying again: a lost connection, a conflict, a lock timeout, too many connections, a server going down.
 _PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", "23505")
 
@@ -30,19 +33,6 @@ def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOpti
     if code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
         return DatabaseBusy(f"{location} is busy or out of reach: {text}")
     return StorageError(f"{location}: {text}")
-
-
-@cache
-def _dialect(sql: str) -> tuple[str, frozenset[str]]:
-    """The statement as PostgreSQL speaks it, and the names of its list parameters."""
-    lists = frozenset(re.findall(r"\bIN :(\w+)", sql))
-    if "NOT INDEXED" in sql:
-        # Statistics lag a queue, and would make a partial index look better than the key that is meant.
-        head, where, conditions = sql.partition("WHERE")
-        sql = head + where + conditions.replace("state = '", "state || '' = '")
-    sql = re.sub(r"\b(INDEXED BY \w+|NOT INDEXED)", "", sql)
-    sql = re.sub(r"\bIN (:\w+)", r"= ANY(\1)", sql).replace("IN EACH{", "= ANY(ARRAY(").replace("}", "))")
-    return re.sub(r"(?<!:):([a-z]\w*)", r"%(\1)s", sql).replace("?", "%s"), lists
 
 
 @cache
@@ -71,7 +61,7 @@ class PostgresSession:
         self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
 
     def _execute(self, sql: str, parameters: dict[str, Any]) -> None:
-        sql, lists = _dialect(sql)
+        sql, lists = rewrite(sql)
         for name in lists:
             items = parameters[name]
             # An array literal takes its type from the column, and is much quicker to make than psycopg's arrays.
@@ -95,9 +85,13 @@ class PostgresSession:
             return 0
         try:
             if len(rows) == 1:
-                self._cursor.execute(_dialect(sql)[0], rows[0])
+                self._cursor.execute(rewrite(sql)[0], rows[0])
+            elif len(rows) > _FEW and (plain := _PLAIN_INSERT.fullmatch(sql)):
+                with self._cursor.copy(f"COPY {plain[1]} FROM STDIN") as copy:
+                    for row in rows:
+                        copy.write_row(row)
             else:
-                self._cursor.executemany(_dialect(sql)[0], rows)
+                self._cursor.executemany(rewrite(sql)[0], rows)
         except psycopg.Error as error:
             raise translate(error, self._location) from error
         return self._cursor.rowcount

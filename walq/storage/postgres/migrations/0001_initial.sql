@@ -41,7 +41,8 @@ CREATE INDEX walq_pending ON walq_jobs (queue, task, group_name, rate_key, prior
 CREATE INDEX walq_others ON walq_jobs (state, queue, coalesce(finished_at, due), id) WHERE state <> 'pending';
 CREATE INDEX walq_running ON walq_jobs (queue, group_name) WHERE group_name <> '' AND state = 'running';
 CREATE INDEX walq_expiring ON walq_jobs ((due + ttl)) WHERE ttl IS NOT NULL AND state = 'pending';
-CREATE UNIQUE INDEX walq_unique ON walq_jobs (task, unique_key) WHERE unique_held = 1;
+-- Here and in walq_lanes_key, the column that is matched to a list leads: elsewhere the planner may not seek by it.
+CREATE UNIQUE INDEX walq_unique ON walq_jobs (unique_key, task) WHERE unique_held = 1;
 
 CREATE TABLE walq_payloads (job bigint PRIMARY KEY, args text NOT NULL);
 
@@ -79,7 +80,7 @@ CREATE TABLE walq_lanes (
     group_limit integer NOT NULL,
     limit_from bigint NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);
-CREATE UNIQUE INDEX walq_lanes_key ON walq_lanes (queue, group_name, rate_key, task);
+CREATE UNIQUE INDEX walq_lanes_key ON walq_lanes (group_name, queue, rate_key, task);
 CREATE INDEX walq_lanes_groups ON walq_lanes (queue, task, not_before, priority DESC, turn, tie) WHERE grouped = 1;
 CREATE INDEX walq_lanes_keyed ON walq_lanes (queue, task, group_name, not_before, priority DESC, turn, tie)
     WHERE grouped = 0;
