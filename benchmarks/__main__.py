@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from . import report, systems
+from . import postgres_cases, report, systems
 from .cases import CASES
 from .rounds import Row, run
 from .trial import Invalid
 
 _CASES = {case.name: case for case in CASES}
+_CASES_BY_PEER = {"pgqueuer_asyncpg": {case.name: case for case in postgres_cases.CASES}}
 _SYSTEMS = [module.name for module in pkgutil.iter_modules(systems.__path__)]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -43,7 +44,8 @@ def main(
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write every round to this file.")] = None,
 ) -> None:
     """Measure walq beside a peer. Exits 1 if a case could not be measured; a missed target is only reported."""
-    cases = [_CASES[_known(name, _CASES)] for name in names or _CASES]
+    offered = _CASES_BY_PEER.get(peer, _CASES)
+    cases = [offered[_known(name, offered)] for name in names or offered]
     kinds = _system(subject, [name for name in _SYSTEMS if name.startswith("walq_")]), _system(peer, _SYSTEMS)
     for needed in (folder, *([json.parent] if json else [])):
         needed.mkdir(parents=True, exist_ok=True)
