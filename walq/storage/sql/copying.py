@@ -6,12 +6,16 @@ from ...errors import StorageError
 from . import lanes
 from .database import Database, Row, Session
 
+Progress = Callable[[int, int], None]
+"""Is told how many jobs of how many are done."""
+
 _PAGE = 2000
 _LARGE_PAGE = 8
 _JOBS = """id state queue task group_name rate_key priority due enqueued_at scheduled_for started_at finished_at ttl
     token worker attempts crashes suspect cancel committed open_parents group_limit unique_key unique_while
     unique_held size meta progress args result"""
-# Tables that are read at once. Lanes are made afresh from the jobs.
+_LANES = "queue group_name task rate_key grouped not_before priority turn tie group_limit limit_from"
+# Tables that are read at once.
 _SMALL = {
     "group_limits": "queue group_name group_limit",
     "starts": "rate_key at total starts keep_until",
@@ -54,19 +58,45 @@ def _pages(source: Session) -> Iterator[list[int]]:
             yield page
 
 
-def copy(origin: Database, destination: Database, progress: Callable[[int, int], None] = lambda *_: None) -> int:
-    """Returns the number of jobs. `progress` is told how many of how many are done."""
-    with origin.read() as source, destination.write() as target:
+def _copy_turns(source: Session, target: Session) -> None:
+    """Lanes hold what the jobs cannot tell: whose turn it is, and the latest limit that a group was given."""
+    target.many(
+        "INSERT INTO walq_meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        _read(source, "meta", "name value", "WHERE substr(name, 1, 4) = 'turn'"),
+    )
+    after = 0
+    while rows := _read(source, "lanes", f"id {_LANES}", f"WHERE id > :after ORDER BY id LIMIT {_PAGE}", after=after):
+        _write(target, "lanes", _LANES, [row[1:] for row in rows])
+        after = rows[-1][0]
+
+
+def _copy_all(source: Session, target: Session, progress: Progress) -> int:
+    total, done = source.rows("SELECT count(*) FROM walq_jobs")[0][0], 0
+    progress(done, total)
+    for table, columns in _SMALL.items():
+        _write(target, table, columns, _read(source, table, columns))
+    _copy_turns(source, target)
+    for ids in _pages(source):
+        for table, (key, columns, order) in _OF_JOBS.items():
+            within = f"WHERE {key} BETWEEN :low AND :high ORDER BY {order}"
+            _write(target, table, columns, _read(source, table, columns, within, low=ids[0], high=ids[-1]))
+        lanes.arrive(target, ids)  # For those that no claim had yet brought into their lanes.
+        progress(done := done + len(ids), total)
+    return done
+
+
+def copy(
+    origin: Database,
+    destination: Database,
+    progress: Progress = lambda *_: None,
+    approve: Callable[[], None] = lambda: None,
+) -> int:
+    """Returns the number of jobs. `approve` is called last, and undoes the copy by raising."""
+    with destination.write() as target:
         if target.last_id() or any(target.rows(f"SELECT 1 FROM walq_{table} LIMIT 1") for table in _SMALL):
             raise StorageError(f"{destination.location} already holds a queue; copy into an empty database")
-        total, done = source.rows("SELECT count(*) FROM walq_jobs")[0][0], 0
-        for table, columns in _SMALL.items():
-            _write(target, table, columns, _read(source, table, columns))
-        for ids in _pages(source):
-            for table, (key, columns, order) in _OF_JOBS.items():
-                within = f"WHERE {key} BETWEEN :low AND :high ORDER BY {order}"
-                _write(target, table, columns, _read(source, table, columns, within, low=ids[0], high=ids[-1]))
-            lanes.arrive(target, ids)
-            progress(done := done + len(ids), total)
-        target.retire_ids(source.last_id())
-    return done
+        with origin.read() as source:
+            jobs, last_id = _copy_all(source, target, progress), source.last_id()
+        approve()
+        target.retire_ids(last_id)  # Last, because no rollback takes a sequence back.
+    return jobs

@@ -1,0 +1,68 @@
+"""`walq copy`."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from setproctitle import setproctitle
+
+from ..config import load_config
+from ..errors import Conflict, InvalidOption
+from ..explain import live_workers
+from ..storage import Settings, open_storage, url_scheme
+from ..storage.sql import copying
+from ..storage.sql.store import SqlStorage
+from .output import counted, say
+
+_PLACE = "a SQLite file, a postgresql:// URL, or a queue.toml that names either."
+
+
+def _open(place: str, create: bool) -> SqlStorage:
+    place, settings = place.strip(), Settings(create=create)
+    if place.lower().endswith(".toml") and not url_scheme(place):
+        config = load_config(place)
+        place, settings = config.database, Settings(initialization=config.initialization, create=create)
+    if place in ("", ":memory:"):
+        raise InvalidOption(f"{place!r} would keep nothing; give {_PLACE[:-1]}")
+    storage = open_storage(place, settings)
+    if not isinstance(storage, SqlStorage):
+        raise InvalidOption(f"{storage.location} is neither SQLite nor PostgreSQL, so walq cannot copy it")
+    return storage
+
+
+def _last_id_if_stopped(storage: SqlStorage) -> int:
+    if workers := live_workers(storage):
+        hosts = ", ".join(sorted({worker.host for worker in workers}))
+        raise Conflict(f"{storage.location} has {counted(len(workers), 'live worker')}, on {hosts}; stop them first")
+    with storage.database.read() as session:
+        return session.last_id()
+
+
+def copy(
+    source: Annotated[str, typer.Argument(help=f"The queue, which must be stopped: {_PLACE}")],
+    dest: Annotated[str, typer.Argument(help=f"An empty database: {_PLACE}")],
+) -> None:
+    """Copy a stopped queue, whole, between SQLite and PostgreSQL. The source is left as it is."""
+    setproctitle("walq: copy")  # The arguments may hold passwords.
+    console = Console(stderr=True)
+    columns = "jobs", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with closing(_open(source, create=False)) as origin:
+        last_id = _last_id_if_stopped(origin)
+
+        def approve() -> None:
+            if _last_id_if_stopped(origin) != last_id:
+                raise Conflict(f"jobs were enqueued in {origin.location} meanwhile; stop its producers, and copy again")
+
+        with (
+            closing(_open(dest, create=True)) as destination,
+            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+        ):
+            task = bar.add_task("", total=None)
+
+            def show(done: int, total: int) -> None:
+                bar.update(task, completed=done, total=total)
+
+            jobs = copying.copy(origin.database, destination.database, show, approve)
+    say(f"copied {counted(jobs)} from {origin.location} to {destination.location}")
