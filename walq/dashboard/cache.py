@@ -21,46 +21,43 @@ class _Answer(NamedTuple):
     cost: float
 
 
+_Entry = tuple[Future[_Answer] | None, Future[_Answer]]
+
+
 class Cache:
     """A page waits only briefly for a newer answer, unless the last one is too old to show."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._lock = clock, Lock()
         self._readers = ThreadPoolExecutor(thread_name_prefix="walq-dashboard")
-        self._answers: dict[Hashable, _Answer] = {}
-        self._reading: dict[Hashable, Future[_Answer]] = {}
+        self._entries: dict[Hashable, _Entry] = {}
 
     def get(self, key: Hashable, read: Callable[[], T]) -> T:
-        with self._lock:
-            last = self._answers.get(key)
-            if last and (age := self._clock() - last.at) > _TOO_OLD:
-                last = None
-            if last and age < max(_FRESH, _REST * last.cost):
-                return cast(T, last.value)
-            if key not in self._reading:
-                self._reading[key] = self._readers.submit(self._read, key, read, self._answers, self._reading)
-            newer = self._reading[key]
-        if last and not wait([newer], _PATIENCE).done:
-            return cast(T, last.value)
+        last, newer = self.begin(key, read)
+        if last and last is not newer and not wait([newer], _PATIENCE).done:
+            newer = last
         return cast(T, newer.result().value)
 
-    def clear(self) -> None:
-        # Reads under way began before the change, and finish into the tables that are dropped here.
+    def begin(self, key: Hashable, read: Callable[[], Any]) -> _Entry:
+        """Start reading unless the answer is fresh. Returns the last answer that may be shown, and the best one."""
         with self._lock:
-            self._answers, self._reading = {}, {}
+            last, newer = self._entries.get(key, (None, None))
+            if newer and newer.done():
+                last, newer = None if newer.exception() else newer, None
+            if last:
+                answer = last.result()
+                if (age := self._clock() - answer.at) > _TOO_OLD:
+                    last = None
+                elif age < max(_FRESH, _REST * answer.cost):
+                    newer = last
+            entry = self._entries[key] = last, newer or self._readers.submit(self._read, read)
+            return entry
 
-    def _read(
-        self,
-        key: Hashable,
-        read: Callable[[], Any],
-        answers: dict[Hashable, _Answer],
-        reading: dict[Hashable, Future[_Answer]],
-    ) -> _Answer:
-        began = self._clock()
-        try:
-            value = read()
-            answer = answers[key] = _Answer(value, self._clock(), self._clock() - began)
-            return answer
-        finally:
-            with self._lock:
-                del reading[key]
+    def clear(self) -> None:
+        """Forget every answer, and every read under way."""
+        with self._lock:
+            self._entries.clear()
+
+    def _read(self, read: Callable[[], Any]) -> _Answer:
+        began, value = self._clock(), read()
+        return _Answer(value, self._clock(), self._clock() - began)

@@ -28,6 +28,9 @@ class Figures:
     def __init__(self, client: Client) -> None:
         self.client, self.storage, self.cache = client, client.storage, Cache()
 
+    def start_counting(self) -> None:
+        self.cache.begin("counts", self.storage.counts)
+
     def stats(self) -> reports.Stats:
         counts = self.cache.get("counts", self.storage.counts)
         return reports.stats(counts, self.storage.paused(), self.storage.now())
@@ -50,4 +53,6 @@ class Figures:
 
 def figures_of(request: Request) -> Figures:
     figures: Figures = request.app.state.figures
+    if request.method == "GET":  # Every page shows the counts, so they are read beside its own queries.
+        figures.start_counting()
     return figures

@@ -3,6 +3,7 @@
 import { morph } from "./morph.js";
 
 const INTERVAL = 2000;
+const LONGEST_INTERVAL = 10_000;
 const indicator = document.getElementById("live");
 let paused = sessionStorage.getItem("walq-paused") === "true";
 let latest = 0;
@@ -37,8 +38,10 @@ export async function refresh({ always = false } = {}) {
 }
 
 async function poll() {
+  const began = performance.now();
   if (!paused && !document.hidden) await refresh();
-  setTimeout(poll, INTERVAL);
+  // A search that reads the whole table is repeated less often.
+  setTimeout(poll, Math.min(Math.max(INTERVAL, 10 * (performance.now() - began)), LONGEST_INTERVAL));
 }
 
 indicator.addEventListener("click", () => {
