@@ -1,0 +1,187 @@
+"""One run: start everything, inflict faults, let the queue empty, and copy what the database says to the ledger."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import walq
+
+from ..harness import BIN, json_lines, until
+from . import checker, database, faults, history, ledger
+from .ledger import Kind, Task, pack
+from .processes import Program
+from .producer import FEATURES
+
+_GAP = 0.55
+"""The mean time between faults."""
+_CONFIG = """\
+database = {database}
+modules = ["tests.chaos.jobs"]
+processes = 1
+lease = {lease}
+kill_grace = {lease}
+shutdown_timeout = {lease}
+log = {{ level = "warning", format = "json" }}
+retention = {{ completed = {{ count = 20000 }} }}
+"""
+
+
+def _pool(name, concurrency):
+    queues = [name] if name == "bulk" else [name, "default"]
+    return f'[[pools]]\nname = "{name}"\nqueues = {json.dumps(queues)}\nconcurrency = {concurrency}\n'
+
+
+@dataclass
+class Plan:
+    backend: str = "sqlite"
+    seconds: float = 30
+    seed: int = 1
+    lease: float = 2.0
+    faults: tuple = tuple(faults.WEIGHTS)
+    features: tuple = tuple(FEATURES)
+
+
+@dataclass
+class Report:
+    jobs: int = 0
+    runs: int = 0
+    faults: Counter = field(default_factory=Counter)
+    excused: Counter = field(default_factory=Counter)
+    violations: list = field(default_factory=list)
+    remarks: list = field(default_factory=list)
+
+
+def run(plan, folder):
+    """`folder` gets the ledger, faults.log and the programs' logs."""
+    report = Report()
+    with ExitStack() as stack:
+        Run(plan, folder, report, stack).perform()
+    past = history.read((folder / "ledger").read_bytes(), plan.lease, remote=plan.backend == "postgres")
+    report.violations += checker.check(past, report.excused)
+    report.jobs, report.runs = sum(bool(job.id) for job in past.jobs.values()), len(past.runs)
+    return report
+
+
+class Run:
+    def __init__(self, plan, folder, report, stack):
+        self._plan, self._folder, self._report, self._stack = plan, folder, report, stack
+        self._kinds, self._surprises, disk = list(plan.faults), [], folder / "disk"
+        if refusal := stack.enter_context(database.small_disk(disk)):
+            report.remarks.append(f"the disk never fills, because no tmpfs can be mounted here: {refusal}")
+            self._kinds = [kind for kind in self._kinds if kind != "fill_disk"]
+        self._database = stack.enter_context(database.opened(plan.backend, disk))
+        if not self._database.server:
+            self._kinds = [kind for kind in self._kinds if not kind.endswith("_server")]
+        self._ledger = stack.enter_context(closing(ledger.Ledger(folder / "ledger")))
+        self._log = stack.enter_context(open(folder / "faults.log", "w", buffering=1))  # noqa: SIM115
+        self._faults = faults.Faults(self._ledger, disk, plan.lease)
+
+    def perform(self):
+        self._start()
+        self._torment()
+        for producer in self._producers:
+            producer.process.terminate()
+            producer.finish(0, -signal.SIGTERM)
+        with walq.Client(self._database.location) as client:
+            self._settle(client)
+            self._copy_out(client)
+        self._read_logs()
+        self._report.violations += [checker.Violation("integrity", line) for line in self._database.damage()]
+        self._report.violations += [checker.Violation("process", line) for line in self._surprises]
+
+    def _start(self):
+        plan, config, location = self._plan, self._folder / "queue.toml", self._database.location
+        pools = "".join(_pool(*pool) for pool in ledger.POOLS.items())
+        config.write_text(_CONFIG.format(database=json.dumps(location), lease=plan.lease) + pools)
+        with walq.Client(location) as client, closing(database.connect(location)) as connection:
+            client.schedule(
+                "interval", "interval", walq.Every(ledger.PERIODS[Task.interval], missed="all", overlap=True)
+            )
+            connection.execute("CREATE TABLE chaos_effects (task INTEGER, n BIGINT)")
+            connection.commit()
+        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        ours = {ledger.VARIABLE: str(self._folder / "ledger"), "WALQ_CONFIG": str(config)}
+        environment, numbers = os.environ | ours | {"PYTHONPATH": os.pathsep.join(paths)}, itertools.count(1)
+
+        def program(name, command):
+            started = Program(name, command, self._folder, environment, self._surprises)
+            return self._stack.enter_context(closing(started))
+
+        def produce():
+            return [sys.executable, "-m", "tests.chaos.producer", str(next(numbers)), str(plan.seed), *plan.features]
+
+        self._trees = [program(f"supervisor-{n}", lambda: [BIN / "walq-supervise", "--config", config]) for n in "ab"]
+        self._producers = [program(f"producer-{n}", produce) for n in "ab"]
+        with walq.Client(location) as client:
+            until(lambda: self._booted(client), 60, "the workers to boot")
+
+    def _booted(self, client):
+        for tree in self._trees:
+            assert tree.process.poll() is None, (self._folder / f"{tree.name}.log").read_text()
+        return len(client.storage.workers()) >= len(self._trees) * len(ledger.POOLS)
+
+    def _torment(self):
+        chance, end = random.Random(self._plan.seed), time.monotonic() + self._plan.seconds
+        weights, under_way = [faults.WEIGHTS[kind] for kind in self._kinds], {}
+        targets = dict.fromkeys(faults.OF_TREES, self._trees) | dict.fromkeys(faults.OF_PRODUCERS, self._producers)
+        with ThreadPoolExecutor(5) as threads:
+            while (left := end - time.monotonic()) > 0:
+                time.sleep(min(chance.expovariate(1 / _GAP), left))
+                for target in [target for target, fault in under_way.items() if fault.done()]:
+                    under_way.pop(target).result()
+                for program in (*self._trees, *self._producers):
+                    if program not in under_way:
+                        program.revive()
+                for kind in chance.choices(self._kinds, weights) if self._kinds else ():
+                    target, own = chance.choice(targets.get(kind, [self._database])), random.Random(chance.random())
+                    if target not in under_way:
+                        under_way[target] = threads.submit(self._inflict, kind, target, own)
+        for fault in under_way.values():
+            fault.result()
+
+    def _inflict(self, kind, target, chance):
+        began, name = time.monotonic(), "database" if target is self._database else str(target)
+        if getattr(self._faults, kind)(target, chance) is not False:
+            self._report.faults[kind] += 1
+            self._log.write(f"{began:.3f} to {time.monotonic():.3f} {kind} {name}\n")
+
+    def _settle(self, client):
+        """With no more faults, the queue must empty unaided."""
+        deadline = time.monotonic() + 120
+        while left := list(itertools.islice(client.jobs(ledger.STATES[:4]), 5)):
+            if time.monotonic() > deadline:
+                self._report.violations.append(checker.Violation("lost", f"the queue did not empty: {left}"))
+                break
+            for tree in self._trees:
+                tree.revive()
+            time.sleep(0.1)
+        for tree in self._trees:
+            self._ledger.note(Kind.KILL, pid=tree.process.pid)
+            tree.process.terminate()
+        for tree in self._trees:
+            tree.finish(0, -signal.SIGTERM)
+
+    def _copy_out(self, client):
+        def final(job):
+            n = job.args.get("n") or job.args.get("item") or ledger.schedule_time(job)
+            return pack(Kind.FINAL, Task[job.task], n, ledger.STATES.index(job.state), job.id, pid=job.result or 0)
+
+        self._ledger.write(map(final, client.jobs()))
+        with closing(database.connect(self._database.location)) as connection:
+            self._ledger.write(pack(Kind.EFFECT, *row) for row in connection.execute("SELECT * FROM chaos_effects"))
+
+    def _read_logs(self):
+        """Faults and walq itself kill only with SIGKILL, so any other death is a bug."""
+        for tree in self._trees:
+            for line in json_lines(self._folder / f"{tree.name}.log"):
+                if line.get("event") in ("worker died", "keeper died") and "SIGKILL" not in line["cause"]:
+                    self._surprises.append(f"{tree.name}: {line['cause']}")

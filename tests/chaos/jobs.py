@@ -1,0 +1,140 @@
+"""The tasks of a chaos run. Each notes its start and its end in the ledger."""
+
+import asyncio
+import os
+import signal
+import time
+
+import walq
+from walq.errors import Interrupted
+
+from . import ledger
+from .ledger import Ending, Kind, Task, pack, shared
+
+
+@walq.on(walq.events.WorkerStarted)
+def booted(event):
+    shared().note(Kind.BOOT, n=os.getsid(0), detail=ledger.POOLS[event.pool])
+
+
+def _ending(error):
+    if isinstance(error, Interrupted | asyncio.CancelledError):
+        return Ending.INTERRUPTED
+    return Ending.PUT_OFF if isinstance(error, walq.Snooze | walq.DatabaseBusy | walq.LeaseLost) else Ending.RAISED
+
+
+def noted(**options):
+    """Not a context manager, on whose threshold an interruption could land and leave a start with no end."""
+
+    def declare(body):
+        task = Task[body.__name__]
+
+        def plain(n: int = 0, key: int = 0):
+            job = walq.current_job()
+            n = n or ledger.schedule_time(job)
+            try:
+                shared().note(Kind.START, task, n, job.attempt, job.id)
+                result = body(n)
+                shared().note(Kind.END, task, n, Ending.DONE)
+            except BaseException as error:
+                shared().note(Kind.END, task, n, _ending(error))
+                raise
+            return result
+
+        async def awaited(n: int = 0, key: int = 0):
+            job = walq.current_job()
+            try:
+                shared().note(Kind.START, task, n, job.attempt, job.id)
+                await body(n)
+                shared().note(Kind.END, task, n, Ending.DONE)
+            except BaseException as error:
+                shared().note(Kind.END, task, n, _ending(error))
+                raise
+
+        usual = {"max_crashes": 1000, "max_attempts": ledger.ATTEMPTS.get(task, 1), "backoff": walq.Backoff(0.05, 1)}
+        handler = awaited if asyncio.iscoroutinefunction(body) else plain
+        return walq.task(name=task.name, **usual | options)(handler)
+
+    return declare
+
+
+def work(seconds):
+    """Leaves signs of life, so that an overlap shows even if this run is killed before its end."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        time.sleep(0.01)
+        shared().note(Kind.ALIVE)
+
+
+def add_effect(connection, task, n):
+    connection.execute(f"INSERT INTO chaos_effects VALUES ({task:d}, {n:d})")
+
+
+def _idle(name, seconds=0.0, **options):
+    def body(n):
+        work(seconds)
+
+    body.__name__ = name
+    return noted(**options)(body)
+
+
+plain = _idle("plain")
+slow = _idle("slow", 0.4)
+grouped = _idle("grouped", 0.02, group="group-{key}", group_limit=ledger.GROUP_LIMIT)
+rated = _idle("rated", rate=f"{ledger.RATE}/{ledger.RATE_WINDOW:g}s", rate_key="rate-{key}")
+unique = _idle("unique", 0.02, unique="{key}")
+kept = _idle("kept", unique="{key}", unique_while="kept")
+parent = _idle("parent", 0.02)
+child = _idle("child")
+interval = _idle("interval")
+cron = _idle("cron", schedule=walq.Cron("* * * * * *", missed="all", overlap=True))
+perishable = _idle("perishable", ttl=ledger.TTL)
+delayed = _idle("delayed", delay=ledger.DELAY)
+receipt = _idle("receipt")
+ordered = _idle("ordered")
+hangs = _idle("hangs", 3600, timeout=0.1)
+
+
+@noted()
+async def plain_async(n):
+    await asyncio.sleep(0)
+
+
+@noted()
+def result(n):
+    work(0.02)
+    return os.getpid()
+
+
+@noted()
+def flaky(n):
+    if walq.current_job().attempt <= n % 4:
+        raise ValueError("as planned")
+
+
+@noted()
+def snoozes(n):
+    if time.time() < walq.current_job().scheduled_for.timestamp() + 0.3:
+        raise walq.Snooze(0.1)
+
+
+@noted(queue="serial", max_crashes=2)
+def crashes(n):
+    shared().note(Kind.KILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@noted()
+def transfer(n):
+    work(0.05)
+    with walq.current_job().transaction() as connection:
+        add_effect(connection, Task.transfer, n)
+        receipt.enqueue(n)
+        if n % 5 == 0 and walq.current_job().attempt == 1:
+            raise ValueError("as planned")
+
+
+@walq.batch_task(name="batched", size=20, wait=0.1, max_crashes=1000)
+def batched(items: list[int]) -> None:
+    shared().write(pack(Kind.START, Task.batched, n, 1) for n in items)
+    shared().write(pack(Kind.END, Task.batched, n, Ending.DONE) for n in items)

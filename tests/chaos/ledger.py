@@ -1,0 +1,94 @@
+"""The record that producers, handlers and the driver keep outside walq, and the terms that they share.
+
+All append to one file, so the order of its records is an order in which things really happened.
+A record is 32 bytes and never straddles a page, so a kill cannot tear one.
+"""
+
+import os
+import struct
+import time
+from enum import IntEnum
+from functools import cache
+
+VARIABLE = "CHAOS_LEDGER"
+RECORD = struct.Struct("<BBHIQdd")
+"""kind, task, detail, pid, n, time, value. A job is known by its task and the `n` that its producer chose."""
+
+Kind = IntEnum(
+    "Kind",
+    [
+        # Producers
+        "OFFER",  # About to enqueue. detail: the group or key. value: the first n of the call
+        "ACK",  # value: the job's id
+        "DUPLICATE",  # value: the holder's id
+        "REFUSED",  # Rolled back, or walq said that nothing was written
+        "CANCEL",  # About to cancel
+        "CANCELLED",
+        # Workers
+        "BOOT",  # detail: its concurrency. n: its supervisor
+        "START",  # detail: the attempt. value: the job's id, or 0 in a batch
+        "ALIVE",
+        "END",  # detail: an Ending
+        # Faults, noted before they begin and after they end
+        "KILL",  # pid: a worker, or a supervisor whose workers die with it
+        "STOP",
+        "CONTINUE",
+        "OUTAGE",
+        "RESTORED",  # detail: whether the database server crashed
+        # The database, once all is over
+        "FINAL",  # detail: an index in STATES. pid: the result. value: the job's id
+        "EFFECT",
+    ],
+)
+Ending = IntEnum("Ending", "DONE RAISED INTERRUPTED PUT_OFF")
+Task = IntEnum(
+    "Task",
+    "plain plain_async result slow flaky snoozes hangs crashes grouped rated unique kept parent child batched "
+    "interval cron perishable delayed transfer receipt ordered",
+)
+STATES = ("scheduled", "blocked", "pending", "running", "completed", "failed", "cancelled", "expired")
+
+POOLS = {"serial": 1, "threaded": 4, "async": 16, "bulk": 1}
+"""Their concurrency. Each has a queue of its name, and all but the last also share the default queue."""
+GROUP_LIMIT = 2
+RATE, RATE_WINDOW = 10, 2.0
+TTL = 0.3
+DELAY = 0.5
+PERIODS = {Task.interval: 0.25, Task.cron: 1.0}
+ATTEMPTS = {Task.flaky: 3, Task.hangs: 2, Task.transfer: 1000}
+
+
+def must_fail(task, n):
+    return task in (Task.hangs, Task.crashes) or (task == Task.flaky and n % 4 >= ATTEMPTS[task])
+
+
+def schedule_time(job):
+    """What stands for `n` in a job that no producer made."""
+    return round(job.scheduled_for.timestamp() * 1000)
+
+
+def pack(kind, task=0, n=0, detail=0, value=0.0, pid=None, at=None):
+    pid, at = os.getpid() if pid is None else pid, time.monotonic() if at is None else at
+    return RECORD.pack(kind, task, detail, pid, n, at, value)
+
+
+class Ledger:
+    def __init__(self, path):
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+    def write(self, records):
+        data = b"".join(records)
+        if os.write(self._descriptor, data) != len(data):
+            raise OSError("the ledger's disk is full")
+
+    def note(self, *fields, **named):
+        self.write([pack(*fields, **named)])
+
+    def close(self):
+        os.close(self._descriptor)
+
+
+@cache
+def shared():
+    """The ledger of the run that started this process."""
+    return Ledger(os.environ[VARIABLE])

@@ -1,0 +1,133 @@
+"""A producer: `python -m tests.chaos.producer NUMBER SEED FEATURE…`. It enqueues until it gets SIGTERM."""
+
+import asyncio
+import itertools
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import closing, suppress
+
+import walq
+
+from . import jobs, ledger
+from .database import DRIVER_ERRORS, connect
+from .ledger import Kind, Task, pack, shared
+
+FEATURES = {
+    "bulk": 25,
+    "awaited": 5,
+    "result": 8,
+    "slow": 1,
+    "flaky": 5,
+    "snoozes": 1,
+    "hangs": 0.5,
+    "crashes": 0.05,
+    "grouped": 1,
+    "rated": 0.15,
+    "unique": 15,
+    "kept": 4,
+    "family": 3,
+    "batched": 3,
+    "perishable": 5,
+    "delayed": 3,
+    "cancel": 2,
+    "transfer": 10,
+    "ordered": 5,
+}
+"""How often a producer tries each, per second."""
+_BACKLOGS = {"serial": 500, "threaded": 1000, "async": 2000, "bulk": 6000}
+
+
+class Producer:
+    def __init__(self, number, seed):
+        self._random, self._client = random.Random(f"{seed}/{number}"), walq.get_client()
+        self._serials = itertools.count(number << 32)
+        self._pending, self._counted = Counter(), 0.0
+
+    def run(self, features, stopped):
+        weights = [FEATURES[name] for name in features]
+        while not stopped():
+            (name,) = self._random.choices(features, weights)
+            pause = time.monotonic() + 1 / sum(weights)
+            with suppress(walq.StorageError, *DRIVER_ERRORS):
+                getattr(self, name)() if hasattr(self, name) else self._offer(Task[name])
+            time.sleep(max(pause - time.monotonic(), 0))
+
+    def _offer(self, task, count=1, key=0, n=None, store=walq.enqueue_many, **options):
+        """Returns the first job's n, and that job."""
+        serials = [n] if n else [next(self._serials) for _ in range(count)]
+        source = getattr(jobs, task.name).using(**options)
+        prepared = [source.prepare(n) if task == Task.batched else source.prepare(n, key) for n in serials]
+        shared().write(pack(Kind.OFFER, task, n, key, serials[0]) for n in serials)
+        try:
+            stored = store(prepared)
+        except (walq.DatabaseBusy, walq.DiskFull):
+            shared().write(pack(Kind.REFUSED, task, n) for n in serials)
+            raise
+        shared().write(
+            pack(Kind.DUPLICATE if job.duplicate else Kind.ACK, task, n, value=job.id)
+            for n, job in zip(serials, stored, strict=True)
+        )
+        return serials[0], stored[0]
+
+    def bulk(self):
+        """Keep each pool's own queue supplied, with no more than can be worked off soon after the run."""
+        if time.monotonic() > self._counted + 0.25:
+            queues = self._client.stats().queues
+            self._pending = Counter({name: queue.counts.get("pending", 0) for name, queue in queues.items()})
+            self._counted = time.monotonic()
+        (pool,) = self._random.choices(list(_BACKLOGS), list(_BACKLOGS.values()))
+        if self._pending[pool] < _BACKLOGS[pool]:
+            self._pending[pool] += (count := self._random.randint(1, _BACKLOGS[pool] // 5))
+            self._offer(Task.plain_async if pool == "async" else Task.plain, count, queue=pool)
+
+    def awaited(self):
+        def store(prepared):
+            return [asyncio.run(jobs.plain_async.aenqueue(n))]
+
+        self._offer(Task.plain_async, n=(n := next(self._serials)), store=store)
+
+    def grouped(self):
+        self._offer(Task.grouped, 10, self._random.randrange(3))
+
+    def rated(self):
+        self._offer(Task.rated, 2 * ledger.RATE, self._random.randrange(3))
+
+    def unique(self):
+        self._offer(Task.unique, key=self._random.randrange(3))
+
+    def kept(self):
+        # Keys move on long before retention could free one.
+        self._offer(Task.kept, key=int(time.monotonic()) % 2**16)
+
+    def batched(self):
+        self._offer(Task.batched, self._random.randint(1, 30))
+
+    def family(self):
+        n, parent = self._offer(Task.parent)
+        self._offer(Task.child, n=n, after=parent, priority=1)
+
+    def cancel(self):
+        n, job = self._offer(task := self._random.choice([Task.slow, Task.delayed]))
+        time.sleep(self._random.random() / 20)
+        shared().note(Kind.CANCEL, task, n)
+        if self._client.cancel(job):
+            shared().note(Kind.CANCELLED, task, n)
+
+    def ordered(self):
+        """A row and a job in one transaction on the producer's own connection."""
+        n, keep = next(self._serials), self._random.random() < 0.7
+        with closing(connect(self._client.config.database)) as connection:
+            shared().note(Kind.OFFER, Task.ordered, n, value=n)
+            jobs.add_effect(connection, Task.ordered, n)
+            job = jobs.ordered.using(connection=connection).enqueue(n)
+            connection.commit() if keep else connection.rollback()
+            shared().note(Kind.ACK if keep else Kind.REFUSED, Task.ordered, n, value=job.id)
+
+
+if __name__ == "__main__":
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    Producer(int(sys.argv[1]), sys.argv[2]).run(sys.argv[3:], lambda: signals)
