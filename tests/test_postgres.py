@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import random
 import time
 import traceback
 from contextlib import closing
@@ -168,3 +169,31 @@ def test_time_is_the_servers_whatever_this_machine_says(postgres_url, monkeypatc
         times = [now.enqueued_at, now.refresh().started_at, now.refresh().finished_at]
         assert all(before - 5 < moment.timestamp() < server_time() + 5 for moment in times)
         assert later.refresh().state == "scheduled"
+
+
+def test_statements_are_prepared_unless_the_url_says_that_a_pooler_cannot_carry_them(postgres_url):
+    def prepared(url):
+        with walq.Client(url) as client:
+            for n in range(3):
+                quick(client).enqueue(n=n)
+            with client.storage.database.read() as session:
+                return session.rows("SELECT name FROM pg_prepared_statements")
+
+    assert prepared(postgres_url)
+    assert prepared(f"{postgres_url}&prepared_statements=off") == []
+    assert prepared(postgres_url.replace("?", "?prepared_statements=off&")) == []
+
+
+def test_a_schema_of_its_own_holds_a_queue_of_its_own(client, postgres_url):
+    drivers.run(postgres_url, "CREATE SCHEMA queue")
+    quick(client).enqueue(n=1)
+    with walq.Client(f"{postgres_url}&options=-csearch_path%3Dqueue") as other:
+        quick(other).enqueue(n=2)
+        assert [[job.args["n"] for job in one.jobs()] for one in (client, other)] == [[1], [2]]
+
+
+def test_names_too_long_for_an_index_are_refused_by_name(client):
+    names = {name: random.Random(name).randbytes(500).hex() for name in ("queue", "group", "rate_key")}
+    with pytest.raises(walq.InvalidOption, match="2,600 bytes"):
+        quick(client, **names).enqueue(n=1)
+    assert list(client.jobs()) == []

@@ -17,6 +17,11 @@ from .dialect import SETTINGS
 from .server import Server
 from .session import PostgresSession, translate
 
+# A handler's transaction may idle for any time, so only the network can tell that its host is gone, locks and all.
+_WATCH_HOST = "".join(
+    f"SET LOCAL tcp_{setting}; "
+    for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
+)
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
 
 
@@ -106,8 +111,8 @@ class PostgresDatabase:
         return self._writing(SETTINGS + waits, patience)
 
     @contextmanager
-    def lend(self) -> Iterator[Session]:
-        with self._writing("", PATIENCE) as session:
+    def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
+        with self._writing(_WATCH_HOST, patience) as session:
             connection, raised = session.connection, None
             factories = connection.row_factory, connection.cursor_factory
             try:

@@ -27,6 +27,8 @@ _DEFAULTS = {
     "tcp_user_timeout": 15_000,
     "fallback_application_name": "walq",
 }
+# walq's own parameter, which libpq would refuse, for poolers that cannot carry prepared statements.
+_UNPREPARED = re.compile(r"(?<=[?&])prepared_statements=(off|false)(&|$)", re.IGNORECASE)
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for|invalid \w+ value"
 )
@@ -44,7 +46,7 @@ def _parse(url: str) -> dict[str, Any]:
             return parts
     raise ConfigError(
         "this is not a PostgreSQL URL; write postgresql://user:password@host:port/database, "
-        "with any @ / % or space in the password percent-encoded"
+        "with any @ / % or space in the password percent-encoded, and only parameters that libpq knows"
     )
 
 
@@ -61,7 +63,9 @@ def _is_alive(connection: Connection) -> bool:
 
 class Server:
     def __init__(self, url: str, settings: Settings) -> None:
+        url, unprepared = _UNPREPARED.subn("", url)
         parts = _parse(url)
+        self._prepare_after = None if unprepared else 1
         self._parameters: dict[str, Any] = _DEFAULTS | parts | {"client_encoding": "UTF8"}
         port = f":{parts['port']}" if "port" in parts else ""
         self.location = f"postgresql://{parts.get('host', '')}{port}/{parts.get('dbname', '')}"
@@ -74,7 +78,7 @@ class Server:
 
     def _connect(self) -> Connection:
         try:
-            return psycopg.connect(autocommit=True, prepare_threshold=1, **self._parameters)
+            return psycopg.connect(autocommit=True, prepare_threshold=self._prepare_after, **self._parameters)
         except psycopg.Error as error:
             # The driver's error holds the connection's parameters, password and all, so only its text goes on.
             cause = type(error)(str(error))
