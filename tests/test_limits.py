@@ -128,7 +128,7 @@ def test_names_and_keys_may_have_1024_bytes(queue):
     import random
     noise = lambda: random.randbytes(512).hex()  # So that no index can compress it.
     random.seed(1)
-    echo.using(queue=noise(), group=noise(), unique=noise(), rate_key=noise()).enqueue(1)
+    echo.using(queue=noise(), group=noise(), unique=noise()).enqueue(1)
     keyed.enqueue(noise())
     keyed.enqueue("é" * 512)
     client.schedule(noise(), echo.prepare(1), walq.Every("1h"))
@@ -148,17 +148,23 @@ def test_names_and_keys_may_have_1024_bytes(queue):
     assert [job.result for job in drain(queue)] == [1, 1024, 512]
 
 
-def test_a_task_with_the_longest_name_runs_with_the_longest_keys(project):
-    jobs = """
+def test_all_names_and_keys_of_one_job_may_be_long_together(project):
+    """On PostgreSQL, four of them share the 2,600 bytes of an index entry."""
+    on_postgres = "://" in project.database
+    jobs = f"""
     import random
     random.seed(1)
-    name, queue, group, unique, rate_key = (random.randbytes(512).hex() for _ in range(5))
+    name, queue, group, rate_key = (random.randbytes({325 if on_postgres else 512}).hex() for _ in range(4))
+    full = [random.randbytes(512).hex() for _ in range(3)]
 
-    @walq.task(name=name, queue=queue, group=group, unique=unique, rate_key=rate_key, rate="5/s")
+    @walq.task(name=name, queue=queue, group=group, unique=full[0], rate_key=rate_key, rate="5/s")
     def longest() -> int:
         return 1
     """
-    produce(project.write(jobs, "processes = 1"), "longest.enqueue()")
+    project.write(jobs, "processes = 1")
+    if on_postgres:
+        produce(project, 'refused("2,600", longest.using(queue=full[0], group=full[1], rate_key=full[2]).enqueue)')
+    produce(project, "longest.enqueue()")
     assert [job.result for job in drain(project)] == [1]
 
 

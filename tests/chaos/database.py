@@ -19,10 +19,12 @@ def connect(location):
 
 
 @contextmanager
-def small_disk(path):
+def small_disk(path, megabytes):
     """Yields why no tmpfs could be mounted at `path`, or "" if one was."""
     path.mkdir()
-    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "tmpfs", path], capture_output=True, text=True)
+    mount = subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", path], capture_output=True, text=True
+    )
     try:
         yield (mount.stderr.strip() or "mount failed") if mount.returncode else ""
     finally:
@@ -95,5 +97,7 @@ def opened(backend, disk):
         return
     if not (programs := postgres.find_programs()):
         raise SystemExit("PostgreSQL is not installed (Debian: apt install postgresql)")
-    with postgres.Cluster(programs, str(disk), max_wal_size="64MB", min_wal_size="32MB") as server:
+    with postgres.Cluster(
+        programs, str(disk), max_wal_size="64MB", min_wal_size="32MB", autovacuum_naptime="5s"
+    ) as server:
         yield Postgres(server)

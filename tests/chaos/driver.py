@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 import walq
@@ -21,7 +22,7 @@ from .ledger import Kind, Task, pack
 from .processes import Program
 from .producer import FEATURES
 
-_GAP = 0.55
+_GAP = 0.45
 """The mean time between faults."""
 _CONFIG = """\
 database = {database}
@@ -75,7 +76,7 @@ class Run:
     def __init__(self, plan, folder, report, stack):
         self._plan, self._folder, self._report, self._stack = plan, folder, report, stack
         self._kinds, self._surprises, disk = list(plan.faults), [], folder / "disk"
-        if refusal := stack.enter_context(database.small_disk(disk)):
+        if refusal := stack.enter_context(database.small_disk(disk, 400 + 2 * int(plan.seconds))):
             report.remarks.append(f"the disk never fills, because no tmpfs can be mounted here: {refusal}")
             self._kinds = [kind for kind in self._kinds if kind != "fill_disk"]
         self._database = stack.enter_context(database.opened(plan.backend, disk))
@@ -155,11 +156,16 @@ class Run:
             self._log.write(f"{began:.3f} to {time.monotonic():.3f} {kind} {name}\n")
 
     def _settle(self, client):
-        """With no more faults, the queue must empty unaided."""
-        deadline = time.monotonic() + 120
-        while left := list(itertools.islice(client.jobs(ledger.STATES[:4]), 5)):
+        """With no more faults, the schedules must catch up and the queue must empty, unaided."""
+        began, deadline = datetime.now(UTC), time.monotonic() + 120
+
+        def outstanding():
+            behind = [schedule for schedule in client.schedules() if (schedule.last_at or began) <= began]
+            return behind + list(itertools.islice(client.jobs(ledger.STATES[:4]), 5))
+
+        while left := outstanding():
             if time.monotonic() > deadline:
-                self._report.violations.append(checker.Violation("lost", f"the queue did not empty: {left}"))
+                self._report.violations.append(checker.Violation("lost", f"still outstanding: {left}"))
                 break
             for tree in self._trees:
                 tree.revive()

@@ -25,6 +25,8 @@ LATENCY = 0.5
 """The longest that a process takes from walq's last check to the handler's first line, if nobody stops it."""
 RECORDING = 1.0
 """The longest that an outcome may go unrecorded, counting only time in which nothing is stopped or out of action."""
+REMOTE_RECORDING = 3.0
+"""The same on a server: an outcome may just miss one transaction, and each may wait 1.5 s for a lock."""
 
 
 @dataclass(slots=True, eq=False)
@@ -123,7 +125,9 @@ class History:
     def explains(self, run, successor):
         """The fault, if any, that took the outcome of `run` before it could be recorded."""
         process = run.process
-        recorded_by = (run.end_calm if run.end else process.last_calm) + RECORDING
+        recorded_by = (run.end_calm if run.end else process.last_calm) + (
+            REMOTE_RECORDING if self.remote else RECORDING
+        )
         for effective, over, calm in process.blows:
             if effective <= successor.at and run.at <= over and calm <= recorded_by:
                 return "a kill" if over == NEVER else "a stop past the lease"
