@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import psutil
 
@@ -114,6 +115,10 @@ def check_setup(config: Config) -> str:
             raise StorageError(f"cannot create {config.database}; its folder must exist, and this user must write it")
     except StorageError as error:
         raise config.error("database", error) from None
+    for number, spool in enumerate(config.spools, 1):
+        nearest = next(path for path in (Path(spool.path), *Path(spool.path).parents) if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise config.error(f"spools.{number}.path", f"{nearest} must be a folder that this user can write")
     processes = sum(pool.processes for pool in config.pools)
     return f"{config.path} is good: {len(deployment.handlers)} tasks, {processes} worker processes"
 

@@ -43,7 +43,7 @@ def postgres_url(cluster):
         yield url
 
 
-@pytest.fixture(params=os.environ.get("WALQ_TEST_BACKENDS", "sqlite").split())
+@pytest.fixture(params=os.environ.get("WALQ_TEST_BACKENDS", "sqlite postgres").split())
 def database(request, tmp_path):
     """The path or URL of an empty database, once for each backend."""
     return str(tmp_path / "queue.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")

@@ -16,7 +16,7 @@ from .config import STORAGE_FIELDS, Config, load_config
 from .current import running
 from .errors import Conflict, InvalidOption, JobNotFound
 from .job import Job
-from .prepared import Definitions, Prepared
+from .prepared import Definitions, Prepared, names_of
 from .schedules import Rule
 from .storage import Settings, Storage, open_storage, storage_behind
 from .storage.protocol import Clock
@@ -296,7 +296,9 @@ class Client:
         if (chosen.queue is None) == (chosen.task is None):
             raise InvalidOption("give either queue or task")
         with self._calls:
-            self._joined().set_paused("queue" if chosen.queue else "task", chosen.queue or chosen.task or "", paused)
+            storage = self._joined()
+            for name in [chosen.queue] if chosen.queue else names_of(chosen.task or "", storage.catalog()):
+                storage.set_paused("queue" if chosen.queue else "task", name, paused)
 
     def set_group_limit(self, group: str, limit: int | str | None, *, queue: str = "default") -> None:
         """Override a group's limit, or with None go back to the limit that its jobs give."""

@@ -35,6 +35,7 @@ def _to_custom(kind: type, value: object) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_from_custom).encode
+_encode_into = msgspec.json.Encoder(enc_hook=_from_custom).encode_into
 _to_builtins = partial(msgspec.to_builtins, enc_hook=_from_custom)
 _decode = msgspec.json.Decoder().decode
 _astuple = msgspec.structs.astuple
@@ -45,12 +46,15 @@ _Parameter = inspect.Parameter
 def to_json(value: object, what: str, outer_levels: int = 0) -> str:
     """Encode within the limits of size and nesting."""
     try:
-        data = _encode(value)
+        # Unlike encode(), which then crashes the process, this raises MemoryError when its buffer cannot grow.
+        _encode_into(value, data := bytearray())
         size, levels = len(data), MAX_NESTING + outer_levels
         if size > MAX_BYTES:
             raise ValueError(f"{size:,} bytes of JSON is over the limit of 16 MiB; pass a path or key instead")
         if size > 2 * levels and data.count(b"[") + data.count(b"{") > levels:
             _check_nesting(_decode(data), levels)
+    except MemoryError:
+        raise InvalidArguments(f"{what}: its JSON does not fit in memory; the limit is 16 MiB") from None
     except RecursionError:
         raise InvalidArguments(f"{what}: nested deeper than the limit of {MAX_NESTING}") from None
     except _REFUSALS as error:
@@ -105,7 +109,7 @@ def _same(sent: Any, back: Any) -> bool:
 def _unequal(task: str, name: str, sent: object, back: object) -> InvalidArguments:
     return InvalidArguments(
         f"{task}: argument {name!r} would not come back equal: {sent!r:.80} would arrive as {back!r:.80}; "
-        "annotate the parameter with the value's type, or pass a JSON value"
+        "pass a value of the parameter's type, or annotate the parameter with this value's type"
     )
 
 

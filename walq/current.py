@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
@@ -124,8 +125,8 @@ class Transaction:
     def __init__(self, job: CurrentJob) -> None:
         self._job = job
 
-    def _begin(self) -> bool:
-        self._open = self._job._host.client.storage.transaction(self._job.id, self._job._token)
+    def _begin(self, patience: float = 5.0) -> bool:
+        self._open = self._job._host.client.storage.transaction(self._job.id, self._job._token, patience)
         try:
             self._job._connection = self._open.__enter__()
         except DatabaseBusy:
@@ -135,6 +136,8 @@ class Transaction:
         return True
 
     def __enter__(self) -> Any:
+        if getattr(self._job, "coroutine", None) and sys.modules["asyncio"]._get_running_loop():
+            raise WalqError("in an async handler, write `async with` before transaction()")
         while not self._begin():
             time.sleep(0.05)
         return self._job._connection
@@ -146,6 +149,12 @@ class Transaction:
 
     async def __aenter__(self) -> Any:
         import asyncio
+
+        if not self._job._host.client.storage.remote:
+            # On the loop, so that no neighbour runs, and blocks on the lock, between taking it and the block.
+            while not self._begin(0.02):
+                await asyncio.sleep(0.02)
+            return self._job._connection
 
         def undo(begun: asyncio.Future[bool]) -> None:
             if not begun.cancelled() and not begun.exception() and begun.result():

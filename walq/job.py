@@ -25,7 +25,7 @@ def to_datetime(seconds: float) -> datetime:
 
 
 class JobError(msgspec.Struct, frozen=True):
-    """One run that went wrong. `kind` is "error", "timeout" or "crash"."""
+    """One run that went wrong. `kind` is "error", "timeout", "crash" or "busy"."""
 
     time: datetime
     attempt: int

@@ -33,6 +33,12 @@ Builder = Callable[[str, dict[str, str] | None], NewJob]
 _Known = tuple[Definition, Mapping[str, Template]]
 
 
+def names_of(task: str, catalog: Mapping[str, str]) -> list[str]:
+    """The name and the aliases under which a task's jobs may be stored."""
+    local = [name for name, known in registry.tasks.items() if known.name == task]
+    return sorted({task, *local, *(name for name, stored in catalog.items() if Definition.read(stored).name == task)})
+
+
 class Definitions:
     """Finds a task's definition: in this process's code if it is here, or else in the workers' catalog."""
 

@@ -152,7 +152,7 @@ class Storage(Protocol):
     def set_progress(self, job: int, token: int, progress: str) -> None:
         """Best effort: waits little and need not be durable."""
 
-    def transaction(self, job: int, token: int) -> AbstractContextManager[Any]:
+    def transaction(self, job: int, token: int, patience: float = 5.0) -> AbstractContextManager[Any]:
         """A driver connection whose commit also decides that the job completes, whatever is reported later.
 
         Raises LeaseLost, having rolled back, if the token is stale.

@@ -52,7 +52,7 @@ class NewJob(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Failure(Struct, frozen=True):
-    """Why one run of a job went wrong. `kind` is "error", "timeout" or "crash"."""
+    """Why one run of a job went wrong. `kind` is "error", "timeout", "crash" or "busy"."""
 
     at: float
     attempt: int

@@ -7,6 +7,7 @@ Outcomes stay here, and on the scoreboard, until a transaction has taken them.
 
 from __future__ import annotations
 
+import gc
 import random
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ class Claims:
         self._last_queue = ""
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
+        self._collect_at = 0.0
         self.unsynced = False
         self.unstarted = 0
         self.last = Exchange(0.0)
@@ -122,6 +124,8 @@ class Claims:
 
     def exchange(self, request: Request | None, patience: float) -> list[Run] | None:
         """The runs to start, or None if storage could not be reached and nothing is known to have changed."""
+        if self._failures or self._busy.failures:
+            self._collect_garbage()
         slot, began = self._slot, clock()
         slot.exchanging = True
         try:
@@ -152,6 +156,12 @@ class Claims:
         if request and result.retry_at is None and not result.suspect_next and not result.evicted:
             slot.drained_at = began
         return []
+
+    def _collect_garbage(self) -> None:
+        """A sqlite3 connection that a handler dropped in mid-transaction keeps its locks until it is collected."""
+        if (began := clock()) >= self._collect_at:
+            gc.collect()
+            self._collect_at = began + (clock() - began) * 20
 
     def sync(self) -> None:
         """Make the recorded outcomes durable."""

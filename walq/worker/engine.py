@@ -28,6 +28,7 @@ from .conditions import Conditions
 from .deployment import Deployment
 from .run import Run
 from .scoreboard import RECORDING, STATE, Board, Order, Phase, Slot
+from .threads import JobThreads
 from .waiting import Ear, Waker
 from .watchdog import Watchdog
 
@@ -55,6 +56,7 @@ class Engine:
         self.conditions = Conditions(self.handlers, lambda unmet: self._publish(unmet=unmet))
         self.claims = Claims(self)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self.threads = JobThreads()
         self._held_back: list[Run] = []
         self._boot = 0.0
         self._info = WorkerInfo(
@@ -107,6 +109,7 @@ class Engine:
         """The worker's one event loop."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
+            self._loop.set_default_executor(self.threads)
         return self._loop
 
     def call_hook(self, hook: Callable[[], Any]) -> None:

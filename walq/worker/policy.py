@@ -3,8 +3,11 @@
 import random
 import signal
 import traceback
+from collections.abc import Sequence
 
-from ..errors import DatabaseBusy, Fatal, LeaseLost, Snooze
+from msgspec.structs import replace
+
+from ..errors import Fatal, LeaseLost, Snooze
 from ..options import Options
 from ..storage.records import Failure, Held, Outcome, State
 from ..units import format_duration
@@ -12,6 +15,7 @@ from ..units import format_duration
 _CAUSE_CHARACTERS = 2000
 _TRACEBACK_CHARACTERS = 32_000
 _BUSY_DELAY = 1.0
+_MOST_BUSY = 5
 _chance = random.SystemRandom().random
 
 
@@ -58,16 +62,32 @@ def charged(job: int, token: int, started: float, failure: Failure, options: Opt
     return Outcome(job, token, state, started, failure.at, due, failure=failure, attempted=True, suspect=False)
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """A task group wraps even a lone exception, which may be a Snooze or a Fatal."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def raised(
     job: int, token: int, attempt: int, started: float, now: float, error: BaseException, options: Options
 ) -> Outcome:
-    """The handler raised. A snooze is free, and so is a database that was too busy to serve it."""
-    if isinstance(error, Snooze | DatabaseBusy | LeaseLost):
+    """The handler raised. A snooze is free."""
+    if isinstance(error, Snooze | LeaseLost):
         delay = error.seconds if isinstance(error, Snooze) else _BUSY_DELAY
         state = State.SCHEDULED if delay else State.PENDING
         return Outcome(job, token, state, started, now, now + delay, suspect=False)
     failure = Failure(now, attempt, "error", *describe(error))
     return charged(job, token, started, failure, options, isinstance(error, Fatal))
+
+
+def excused_as_busy(charge: Outcome, earlier: Sequence[Failure]) -> Outcome:
+    """A busy database is free too. A job that meets one in every run is holding the lock against itself, and pays."""
+    assert charge.failure is not None
+    if [failure.kind for failure in earlier[-_MOST_BUSY:]] == ["busy"] * _MOST_BUSY:
+        return charge
+    failure, due = replace(charge.failure, kind="busy"), charge.failure.at + _BUSY_DELAY
+    return replace(charge, state=State.SCHEDULED, due=due, failure=failure, attempted=False)
 
 
 def crashed(job: Held, started: float, now: float, cause: str, options: Options) -> Outcome:

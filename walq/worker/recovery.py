@@ -79,6 +79,12 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
             outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
         else:
             outcomes.append(policy.suspected(job, started))
+    decided = {outcome.id for outcome in outcomes}
+    outcomes += [
+        Outcome(cell.id, cell.token, State.PENDING, cell.started + epoch)
+        for cell in cells
+        if cell.state == RECORDING and cell.id not in decided
+    ]
     lost = slot.killed != Killed.SHUTDOWN and bool(slot.exit_code or running)
     _evict(storage, slot.worker, None, held, outcomes, lost)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from .. import events, hooks
 from ..current import CurrentJob, running
-from ..errors import DatabaseBusy, InvalidArguments
-from ..logs import log
+from ..errors import DatabaseBusy, Fatal, InvalidArguments, StorageError
 from ..options import Meta, Options
 from ..storage.records import Claimed, Failure, Outcome, State
 from . import policy
@@ -91,6 +91,8 @@ class Run(CurrentJob):
         except BaseException as raised:
             error = raised
         self.coroutine = None
+        if self._interruption is not None:
+            await self._host.threads.outlast(self)
         self._end(value, error)
 
     def _middleware(self) -> ExitStack:
@@ -146,6 +148,9 @@ class Run(CurrentJob):
         if self._batch is None:
             self._finish(value, error)
             return
+        if isinstance(value, CoroutineType):
+            value.close()
+            error = Fatal("the handler returned a coroutine, so it never ran; make its wrapper an async def")
         for index, run in enumerate(self._running):
             run._interruption, run.leader = self._interruption, None
             run._finish(None, error or (self._failed_items or {}).get(index))
@@ -190,9 +195,15 @@ class Run(CurrentJob):
         if error is None or self._interruption is not None or self._host.excuses(error):
             # Storage knows whether the job was cancelled. Any other interruption costs it nothing.
             return Outcome(self.id, self._token, State.PENDING, started, now)
-        if isinstance(error, DatabaseBusy):
-            log.warning("job met a busy database and will run again, uncharged", cause=str(error))
-        return policy.raised(self.id, self._token, self.attempt, started, now, error, options)
+        error = policy.unwrapped(error)
+        outcome = policy.raised(self.id, self._token, self.attempt, started, now, error, options)
+        if not isinstance(error, DatabaseBusy):
+            return outcome
+        earlier: list[Failure] = []
+        if not self._host.client.storage.remote:  # A server that is out of reach is never the job's doing.
+            with suppress(StorageError):
+                earlier = [failure for job in self._host.client.storage.get([self.id]) for failure in job.errors]
+        return policy.excused_as_busy(outcome, earlier)
 
     def _conclude(self, outcome: Outcome) -> None:
         self.outcome, self.finished = outcome, clock()

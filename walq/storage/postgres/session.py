@@ -10,7 +10,7 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from ...errors import DatabaseBusy, DiskFull, InvalidOption, StorageError
-from ..sql.database import Row
+from ..sql.database import Deadlock, Row
 from .dialect import rewrite
 
 Connection = psycopg.Connection[Any]
@@ -26,6 +26,8 @@ _PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", "23505")
 
 def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOption:
     code, text = error.sqlstate or "", " ".join(str(error).split())
+    if code == "40P01":
+        return Deadlock(f"{location}: {text}")
     if code == "53100":
         return DiskFull(f"the disk of {location} is full; free some space")
     if code == "54000" and "index row" in text:

@@ -41,8 +41,8 @@ class Borrowed(ABC):
     def on(self, connection: Any) -> Database:
         return self._owner.on(connection)
 
-    def lend(self) -> AbstractContextManager[Session]:
-        return self._owner.lend()
+    def lend(self, patience: float = PATIENCE) -> AbstractContextManager[Session]:
+        return self._owner.lend(patience)
 
     def sync(self) -> None:
         self._owner.sync()

@@ -134,7 +134,7 @@ class Claim:
             return True
         until = self._ledger.closed_until(self._rate_key(job), self._request.rates[job.task][0])
         if until is None:
-            self._ledger.reserve(self._rate_key(job))
+            self._ledger.reserve(self._rate_key(job), job.id)
             self._admitted.append(job)
         elif lane := self._lineups[job.queue].lane_of.get(job.id):
             self._closed[lane] = until
@@ -146,7 +146,7 @@ class Claim:
         kept = {job.id for job in keep}
         for job in self._admitted:
             if job.id not in kept:
-                self._ledger.reserve(self._rate_key(job), -1)
+                self._ledger.release(self._rate_key(job), job.id)
                 self._closed.clear()
         self._admitted = [job for job in self._admitted if job.id in kept]
 
@@ -236,7 +236,7 @@ class Claim:
                 large[job_id].args = args
 
     def _update_lanes(self, jobs: list[Claimed]) -> None:
-        self._ledger.record(self._now + self._request.start_within)
+        self._ledger.record(self._request.token, self._now + self._request.start_within)
         for queue, lineup in self._lineups.items():
             taken = [job for job in jobs if job.queue == queue]
             served = {lineup.lane_of[job.id] for job in taken if job.id in lineup.lane_of}

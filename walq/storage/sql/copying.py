@@ -18,7 +18,7 @@ _LANES = "queue group_name task rate_key grouped not_before priority turn tie gr
 # Tables that are read at once.
 _SMALL = {
     "group_limits": "queue group_name group_limit",
-    "starts": "rate_key at total starts keep_until",
+    "starts": "token rate_key at total starts keep_until jobs",
     "receipts": "receipt",
     "pauses": "kind name",
     "workers": "id beat seen_at keeper_pid info",

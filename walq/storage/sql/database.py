@@ -15,13 +15,17 @@ from contextlib import AbstractContextManager
 from importlib.resources import files
 from typing import Any, Protocol
 
-from ...errors import StorageError
+from ...errors import DatabaseBusy, StorageError
 from ..protocol import Listener
 
 PATIENCE = 5.0
 """How long a producer or an operator waits for a busy database."""
 
 Row = tuple[Any, ...]
+
+
+class Deadlock(DatabaseBusy):
+    """The transaction was undone to let another go on."""
 
 
 class Session(Protocol):
@@ -74,7 +78,7 @@ class Database(Protocol):
     def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]:
         """A transaction. One that is not `durable` becomes so at the next `sync`."""
 
-    def lend(self) -> AbstractContextManager[Session]:
+    def lend(self, patience: float = PATIENCE) -> AbstractContextManager[Session]:
         """A durable transaction whose connection a handler will use, and cannot commit by itself."""
 
     def insert_job(self, row: Mapping[str, Any]) -> int:

@@ -50,8 +50,14 @@ def get(session: Session, ids: Sequence[int]) -> list[JobRecord]:
     return [JobRecord(row[0], State(row[1]), *row[2:-1], errors=errors.get(row[0], ())) for row in rows]  # type: ignore[misc]
 
 
-def _is_few(session: Session, state: State) -> bool:
-    return not session.rows(f"SELECT 1 FROM {in_state(state)} LIMIT 1 OFFSET {_FEW}")
+def _is_few(session: Session, state: State, selection: Selection) -> bool:
+    """Whether few jobs of the state pass those filters that its index can test."""
+    indexed = {"queue": selection.queue}
+    if state == State.PENDING:
+        indexed |= {"task": selection.task, "group_name": selection.group}
+    given = {column: value for column, value in indexed.items() if value is not None}
+    tests = "".join(f" AND {column} = :{column}" for column in given)
+    return not session.rows(f"SELECT 1 FROM {in_state(state)}{tests} LIMIT 1 OFFSET {_FEW}", **given)
 
 
 def find(session: Session, selection: Selection, after: int | None, limit: int, newest_first: bool) -> list[int]:
@@ -64,12 +70,14 @@ def find(session: Session, selection: Selection, after: int | None, limit: int, 
         f"{_LATEST_CAUSE} = :cause": selection.cause,
     }
     conditions = "".join(f" AND {test}" for test, value in tests.items() if value is not None)
-    states = "j.state IN ({})".format(", ".join(f"'{State(state)}'" for state in selection.states or State))
+    wanted = set(selection.states or State)
+    states = "j.state IN ({})".format(", ".join(f"'{State(state)}'" for state in selection.states))
+    states = states if selection.states else "1 = 1"
     if selection.parents_of is not None:
         sources = [f"walq_edges AS d CROSS JOIN walq_jobs AS j WHERE d.child = :child AND j.id = {key} AND {states}"]
-    elif selection.states and all(_is_few(session, state) for state in selection.states):
+    elif (selection.states or selection.queue) and all(_is_few(session, state, selection) for state in wanted):
         # Sorting a few jobs beats walking the whole table in id order to find them.
-        sources = [in_state(state) for state in set(selection.states)]
+        sources = [in_state(state) for state in wanted]
     else:
         sources = [f"walq_jobs AS j NOT INDEXED WHERE {states}"]
     found = [

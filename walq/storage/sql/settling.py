@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..records import FINISHED, Outcome, Report, State, Streak
+from . import rates
 from .database import Session
 from .inserting import LARGE
 from .tallies import Tallies
@@ -11,6 +12,7 @@ from .transitions import KEY_IF_KEPT, now_waiting, tell_dependents
 RUNNING = "walq_jobs INDEXED BY walq_others WHERE state <> 'pending' AND state = 'running'"
 
 _COMPLETE = f"UPDATE walq_jobs SET state = 'completed', token = NULL, attempts = attempts + 1, {KEY_IF_KEPT}"
+_NEVER_RAN = (State.PENDING, State.CANCELLED, State.EXPIRED)
 _GROW = "size = nullif(coalesce(size, 0) + ?, 0)"
 
 
@@ -27,6 +29,8 @@ def settle(session: Session, report: Report, now: float, tallies: Tallies) -> di
     ended = _complete(session, report.streaks, tallies) if report.streaks else []
     settled = _record(session, outcomes, now, tallies) if outcomes else {}
     tell_dependents(session, ended + [job for job, state in settled.items() if state in FINISHED], now, tallies)
+    if unstarted := [(o.id, o.token) for o in outcomes if o.started is None and settled.get(o.id) in _NEVER_RAN]:
+        rates.refund(session, unstarted)
     return settled
 
 

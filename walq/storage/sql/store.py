@@ -1,9 +1,10 @@
 """The Storage protocol over any `Database`: each method opens one transaction and calls the SQL beside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import starmap
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,8 +14,10 @@ from .. import records as r
 from ..protocol import CLOCK_STEP, KEEPER, Listener
 from . import changing, inserting, lanes, rates, reading, tallies
 from .claiming import Claim
-from .database import Database
+from .database import PATIENCE, Database, Deadlock, Session
 from .settling import RUNNING, settle
+
+T = TypeVar("T")
 
 _SCHEDULE = "name, rule, job, next_at, declared = 1, last_at, last_job, skipped"
 _read_info = msgspec.json.Decoder(r.WorkerInfo).decode
@@ -41,14 +44,24 @@ class SqlStorage:
     def backup(self, path: str) -> None:
         self._db.backup(path)
 
+    def _change(self, change: Callable[[Session], T]) -> T:
+        """Where writers run side by side, locking related jobs can deadlock. The loser wrote nothing, and goes again."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                with self._db.write() as session:
+                    return change(session)
+            except Deadlock:
+                if time.monotonic() > deadline:
+                    raise
+
     def insert(self, jobs: Sequence[r.NewJob]) -> r.Inserted:
         if len(jobs) == 1 and inserting.is_simple(job := jobs[0]):
             now = self.now()
             row = inserting.placed(job.placement, now)
             row["args"], row["meta"] = job.args, job.meta
             return r.Inserted(now, [self._db.insert_job(row)])
-        with self._db.write() as session:
-            return inserting.insert(session, jobs, self.now())
+        return self._change(lambda session: inserting.insert(session, jobs, self.now()))
 
     def insert_once(self, jobs: Mapping[str, r.NewJob]) -> r.Inserted:
         with self._db.write() as session:
@@ -69,20 +82,16 @@ class SqlStorage:
             return reading.find(session, selection, after, limit, newest_first)
 
     def retry(self, ids: Sequence[int]) -> int:
-        with self._db.write() as session:
-            return changing.retry(session, ids, self.now())
+        return self._change(lambda session: changing.retry(session, ids, self.now()))
 
     def cancel(self, ids: Sequence[int]) -> int:
-        with self._db.write() as session:
-            return changing.cancel(session, ids, self.now())
+        return self._change(lambda session: changing.cancel(session, ids, self.now()))
 
     def reschedule(self, ids: Sequence[int], due: float) -> int:
-        with self._db.write() as session:
-            return changing.reschedule(session, ids, due, self.now())
+        return self._change(lambda session: changing.reschedule(session, ids, due, self.now()))
 
     def delete(self, ids: Sequence[int], states: Sequence[r.State]) -> int:
-        with self._db.write() as session:
-            return changing.delete(session, ids, states, self.now())
+        return self._change(lambda session: changing.delete(session, ids, states, self.now()))
 
     def set_paused(self, kind: str, name: str, paused: bool) -> None:
         with self._db.write() as session:
@@ -184,8 +193,8 @@ class SqlStorage:
             session.run(sql, id=job, token=token, progress=progress)
 
     @contextmanager
-    def transaction(self, job: int, token: int) -> Iterator[Any]:
-        with self._db.lend() as session:
+    def transaction(self, job: int, token: int, patience: float = PATIENCE) -> Iterator[Any]:
+        with self._db.lend(patience) as session:
             yield session.connection
             sql = "UPDATE walq_jobs SET committed = 1 WHERE id = :id AND token = :token"
             if not session.run(sql, id=job, token=token):

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
@@ -45,7 +46,7 @@ class SqliteDatabase:
         self._pool = Pool(files.connect, files.release)
         self._bell = Bell(None if files.memory else files.path)
         self._await_unlock = partial(self._bell.await_unlock, eager=True)
-        self._version = 0
+        self._version = self._lent_on = 0
         self._last_checkpoint = (0, 0.0)
 
     def now(self) -> float:
@@ -74,6 +75,15 @@ class SqliteDatabase:
                 connection.rollback()
             self._pool.give_back(connection)
 
+    def _take_to_write(self) -> sqlite3.Connection:
+        if self._lent_on and self._lent_on == get_ident():
+            # Waiting would block the event loop, and so the very job that could release the lock.
+            raise DatabaseBusy(
+                f"another job on this event loop is in its transaction() on {self.location}; "
+                "in an async handler use aenqueue, which can wait for it"
+            )
+        return self._pool.take()
+
     def _execute(self, connection: sqlite3.Connection, sql: str, patience: float = PATIENCE) -> sqlite3.Cursor:
         try:
             return patiently(connection, sql, (), patience, partial(self._bell.await_unlock, eager=patience >= _EAGER))
@@ -82,7 +92,7 @@ class SqliteDatabase:
 
     @contextmanager
     def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
-        connection = self._pool.take()
+        connection = self._take_to_write()
         try:
             self._execute(connection, "BEGIN IMMEDIATE", patience)
             session = SqliteSession(connection, self.location)
@@ -102,20 +112,26 @@ class SqliteDatabase:
             self._pool.give_back(connection)
 
     @contextmanager
-    def lend(self) -> Iterator[Session]:
-        with self.write() as session:
+    def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
+        with self.write(patience) as session:
             connection = session.connection
             connection.set_authorizer(_refuse_commit)
+            self._lent_on = get_ident()
             try:
                 yield session
+            except sqlite3.DatabaseError as error:
+                if error_code(error) != sqlite3.SQLITE_AUTH:
+                    raise
+                raise StorageError("transaction() commits or rolls back by itself when its block ends") from error
             finally:
+                self._lent_on = 0
                 connection.set_authorizer(None)
                 connection.row_factory, connection.text_factory = None, str
             if not connection.in_transaction:
                 raise StorageError("SQLite rolled the job's transaction back after an error that the handler hid")
 
     def insert_job(self, row: Mapping[str, Any]) -> int:
-        connection = self._pool.take()
+        connection = self._take_to_write()
         try:
             job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
             self._bell.ring(bell_for(row))

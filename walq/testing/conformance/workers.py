@@ -134,6 +134,7 @@ class WorkerChecks:
 
     def test_new_work_rings(self, rig: Rig) -> None:
         with closing(rig.storage.listen(["q"])) as worker, closing(rig.storage.listen([KEEPER])) as keeper:
+            time.sleep(QUIET)
             worker.clear(), keeper.clear()
             rig.add(queue="q", delay=5)
             assert _hears(keeper)

@@ -132,13 +132,16 @@ CREATE TABLE walq_group_limits (
 );
 
 CREATE TABLE walq_starts (
+    token bigint NOT NULL,
     rate_key text COLLATE "C" NOT NULL,
     at float8 NOT NULL,
     total bigint NOT NULL,
     starts integer NOT NULL,
     keep_until float8 NOT NULL,
-    PRIMARY KEY (rate_key, at, total)
+    jobs text NOT NULL
 );
+CREATE INDEX walq_starts_window ON walq_starts (rate_key, at, total);
+CREATE INDEX walq_starts_claim ON walq_starts (token);
 CREATE INDEX walq_starts_old ON walq_starts (keep_until);
 
 CREATE TABLE walq_receipts (receipt text COLLATE "C" PRIMARY KEY);

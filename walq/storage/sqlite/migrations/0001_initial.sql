@@ -113,13 +113,16 @@ CREATE TABLE walq_group_limits (
 
 -- See walq/storage/sql/rates.py.
 CREATE TABLE walq_starts (
+    token INTEGER NOT NULL,
     rate_key TEXT NOT NULL,
     at REAL NOT NULL,
     total INTEGER NOT NULL,
     starts INTEGER NOT NULL,
     keep_until REAL NOT NULL,
-    PRIMARY KEY (rate_key, at, total)
-) WITHOUT ROWID;
+    jobs TEXT NOT NULL
+);
+CREATE INDEX walq_starts_window ON walq_starts (rate_key, at, total);
+CREATE INDEX walq_starts_claim ON walq_starts (token);
 CREATE INDEX walq_starts_old ON walq_starts (keep_until);
 
 -- Spool files that have become jobs and may still be on disk.
