@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # More arguments for the target's command: make test ARGS="-k reload", make bench ARGS="enqueue --json out.json"
 ARGS ?=
 
-.PHONY: run test lint bench
+.PHONY: run test lint chaos bench
 .NOTPARALLEL:
 
 run: $(VENV)/.installed
@@ -21,6 +21,10 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-test $(VENV)/.installed-bench
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks configs
 	$(BIN)/lint-imports
+
+chaos: $(VENV)/.installed-test
+	$(BIN)/python -m tests.chaos --backend sqlite $(ARGS)
+	$(BIN)/python -m tests.chaos --backend postgres $(ARGS)
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -63,7 +63,8 @@ class Ledger:
                 at = max(start_by, last_at)
                 rows.append((token, key, at, total + len(jobs), len(jobs), at + keep[key], str(sorted(jobs))))
         self._session.many(
-            "INSERT INTO walq_starts (token, rate_key, at, total, starts, keep_until, jobs) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            """INSERT INTO walq_starts (token, rate_key, at, total, starts, keep_until, jobs)
+            VALUES (?, ?, ?, ?, ?, ?, ?)""",
             rows,
         )
 

@@ -45,7 +45,7 @@ class SqlStorage:
         self._db.backup(path)
 
     def _change(self, change: Callable[[Session], T]) -> T:
-        """Where writers run side by side, locking related jobs can deadlock. The loser wrote nothing, and goes again."""
+        """Where writers run side by side, locking related jobs can deadlock. The loser goes again."""
         deadline = time.monotonic() + PATIENCE
         while True:
             try:
