@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from . import features, measures
+from . import features, measures, producers
 from .handlers import await_10ms, noop, sleep_1ms
-from .systems import Workers
+from .systems import System, Workers
 from .trial import Trial
 
 METHOD = (
-    "Each job carries its number and 100 bytes of text. Drains are timed by the handlers, from the first job to the "
-    "last, with both sides logging warnings only unless the row says otherwise; each job must run exactly once. The "
-    "peer drains a shorter backlog than walq, so that its rounds stay short. Sides take turns; figures are medians."
+    "Each job carries its number and 100 bytes of text, unless the row says otherwise. Drains are timed by the "
+    "handlers, from the first job to the last, with both sides logging warnings only by default; each job must "
+    "run exactly once. The peer may get a shorter backlog than walq, so that its rounds stay short. Sides take turns; "
+    "figures are medians."
 )
 
 
@@ -43,16 +44,22 @@ class Target:
 
 @dataclass(frozen=True)
 class Case:
-    """The `other` side is run by the peer or, with `against_itself`, by walq. `logged` is an extra row for walq."""
+    """The `other` side is run by the peer or, with `against_itself`, by walq. `logged` is an extra row for walq.
+
+    `system` takes the place of the run's walq. `once` is for work so long that one round is enough.
+    """
 
     name: str
     title: str
     unit: str
-    target: Target
+    target: Target | None
     walq: Side
     other: Side | None
     logged: Side | None = None
     against_itself: bool = False
+    system: type[System] | None = None
+    slow_disk: bool = False
+    once: bool = False
 
 
 def _drain(workers: Workers, count: int) -> Side:
@@ -126,6 +133,34 @@ CASES = [
         _PLAIN_DRAIN,
     ),
     _rate("threads", "1 ms jobs, 8 threads", 2, _drain(_THREADS, 8_000), _drain(_THREADS, 4_000)),
+    Case(
+        "slow-sleep-32",
+        "1 ms disk: 1 ms jobs, 32 processes",
+        "jobs/s",
+        Target(15),
+        _drain(Workers(sleep_1ms, 32), 40_000),
+        _drain(Workers(sleep_1ms, 32), 3_000),
+        slow_disk=True,
+    ),
+    Case(
+        "slow-producers",
+        "1 ms disk: single enqueue, 16 producers",
+        "jobs/s",
+        Target(4),
+        Side(partial(producers.enqueue, producers=16, count=8_000)),
+        Side(partial(producers.enqueue, producers=16, count=3_200)),
+        slow_disk=True,
+    ),
+    _cost("import", "import of the package", "ms", _NO_MORE, measures.import_time),
+    Case(
+        "memory-growth",
+        "growth of memory from job 100,000 to job 1,000,000",
+        "%",
+        Target(10, True, "%"),
+        Side(partial(measures.memory_growth, count=features.MILLION)),
+        None,
+        once=True,
+    ),
     Case(
         "stats",
         "walq stats on a million jobs",

@@ -10,13 +10,17 @@ from .systems.walq_sqlite import Walq
 from .trial import Invalid, Trial
 
 MILLION = 1_000_000
-# Numbered apart from the timed jobs, so that the ledger shows any of them that runs.
-_BYSTANDERS = range(CAPACITY - MILLION, CAPACITY)
 _TWO = Workers(noop, 2)
+
+
+def _bystanders(trial: Trial[Walq]) -> range:
+    """Numbered apart from the timed jobs, so that the ledger shows any of them that runs."""
+    return range(CAPACITY - trial.scaled(MILLION), CAPACITY)
 
 
 def enqueue_many(trial: Trial[Walq], count: int) -> float:
     """Jobs a second in batches of 1,000, checking and encoding the arguments included."""
+    count = trial.scaled(count)
     trial.system.fill(noop, range(1))  # Connects.
     start = time.monotonic()
     trial.system.fill(noop, range(count))
@@ -26,11 +30,13 @@ def enqueue_many(trial: Trial[Walq], count: int) -> float:
 
 
 def drain_groups(trial: Trial[Walq], count: int, groups: int) -> float:
+    count = trial.scaled(count)
     trial.system.fill_each(noop, range(count), lambda number: {"group": f"g{number % groups}", "group_limit": 1})
     return drain_filled(trial, _TWO, count)
 
 
 def drain_unique(trial: Trial[Walq], count: int) -> float:
+    count = trial.scaled(count)
     trial.system.fill_each(noop, range(count), lambda number: {"unique": f"key-{number}"})
     return drain_filled(trial, _TWO, count)
 
@@ -41,22 +47,22 @@ def stats(trial: Trial[Walq]) -> float:
     start = time.monotonic()
     done = subprocess.run(command, capture_output=True, text=True)
     seconds = time.monotonic() - start
-    if done.returncode or str(MILLION) not in done.stdout.replace(",", ""):
+    if done.returncode or str(trial.scaled(MILLION)) not in done.stdout.replace(",", ""):
         raise Invalid(f"walq stats did not count a million jobs\n{done.stdout}{done.stderr}")
     return seconds
 
 
 def million_pending(trial: Trial[Walq]) -> None:
-    trial.system.fill(noop, _BYSTANDERS)
+    trial.system.fill(noop, _bystanders(trial))
 
 
 def million_future(trial: Trial[Walq]) -> None:
-    trial.system.fill(noop, _BYSTANDERS, delay="1d", priority=10)
+    trial.system.fill(noop, _bystanders(trial), delay="1d", priority=10)
 
 
 def million_paused(trial: Trial[Walq]) -> None:
     trial.system.client.pause(queue="paused")
-    trial.system.fill(noop, _BYSTANDERS, queue="paused")
+    trial.system.fill(noop, _bystanders(trial), queue="paused")
 
 
 def million_finished(trial: Trial[Walq]) -> None:
@@ -69,4 +75,4 @@ def million_in_full_group(trial: Trial[Walq]) -> None:
     trial.system.enqueuer(stall, group="full")(0, PAYLOAD)
     holder = trial.stack.enter_context(trial.start(Workers(stall, 1)))
     holder.until(lambda: trial.ledger.all_ran(1))
-    trial.system.fill(noop, _BYSTANDERS, group="full")
+    trial.system.fill(noop, _bystanders(trial), group="full")

@@ -50,6 +50,22 @@ def sleep_1ms(number: int, payload: str) -> None:
     noop(number, payload)
 
 
+def mixed(number: int, payload: str) -> None:
+    if number % 10 == 0:
+        sleep(0.001 if number % 100 else 0.05)
+    noop(number, payload)
+
+
+def echo(number: int, payload: str) -> str:
+    noop(number, payload)
+    return payload
+
+
+def fail(number: int, payload: str) -> None:
+    noop(number, payload)
+    raise ValueError("this job always fails")
+
+
 async def await_10ms(number: int, payload: str) -> None:
     import asyncio
 

@@ -5,6 +5,8 @@ import os
 import random
 import signal
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,38 +17,71 @@ from typing import Any
 import psutil
 
 from .handlers import PAYLOAD, noop, stall
-from .systems import Workers
-from .trial import Running, Trial
+from .systems import Handler, Workers
+from .trial import Invalid, Running, Trial
 
 IDLE_WORKERS = 4
 RERUN_PATIENCE = 1.5
 
 
 def drain(trial: Trial[Any], workers: Workers, count: int) -> float:
+    count = trial.scaled(count)
     trial.system.fill(workers.handler, range(count))
     return drain_filled(trial, workers, count)
 
 
 def drain_filled(trial: Trial[Any], workers: Workers, count: int) -> float:
-    """Jobs a second, from the end of the first handler to the end of the last."""
     others = trial.system.unfinished() - count
+    rate = run_all(trial, workers, count)
+    trial.check_unfinished(others)
+    return rate
+
+
+def run_all(trial: Trial[Any], workers: Workers, count: int) -> float:
+    """Jobs a second, from the end of the first handler to the end of the last."""
     trial.ledger.clear()
     with trial.start(workers) as running:
         running.until(lambda: trial.ledger.all_ran(count))
         running.stop()
     trial.check_ran(count)
-    trial.check_unfinished(others)
     times = trial.ledger.times[:count]
     return (count - 1) / (max(times) - min(times))
 
 
-def enqueue(trial: Trial[Any], count: int) -> float:
+def drain_large(trial: Trial[Any], count: int, size: int) -> float:
+    """Jobs a second, each with `size` bytes of text."""
+    count, store = trial.scaled(count), trial.system.enqueuer(noop)
+    for number in range(count):
+        store(number, "x" * size)
+    return drain_filled(trial, Workers(noop, 2), count)
+
+
+def drain_kept(trial: Trial[Any], handler: Handler, count: int) -> float:
+    """Jobs a second, each leaving a result or an error in the database."""
+    count = trial.scaled(count)
+    trial.system.fill(handler, range(count))
+    rate = run_all(trial, Workers(handler, 2), count)
+    if (kept := trial.system.outcomes()) != count:
+        raise Invalid(f"{kept} results or errors were stored, not {count}")
+    return rate
+
+
+def launch(trial: Trial[Any], count: int) -> float:
+    """Seconds from launching the worker command to the end of the last handler."""
+    count = trial.scaled(count)
+    trial.system.fill(noop, range(count))
+    start = time.monotonic()
+    drain_filled(trial, Workers(noop, 2), count)
+    return max(trial.ledger.times[:count]) - start
+
+
+def enqueue(trial: Trial[Any], count: int, size: int = len(PAYLOAD)) -> float:
     """Jobs a second, one call and one commit each."""
-    store = trial.system.enqueuer(noop)
+    count, store, payload = trial.scaled(count), trial.system.enqueuer(noop), "x" * size
     store(count, PAYLOAD)  # Connects.
     start = time.monotonic()
     for number in range(count):
-        store(number, PAYLOAD)
+        store(number, payload)
     seconds = time.monotonic() - start
     trial.check_unfinished(count + 1)
     return count / seconds
@@ -115,3 +150,25 @@ def idle_memory(trial: Trial[Any]) -> float:
     """Megabytes of proportional set size, over the whole process tree."""
     with _idle(trial, eager=False, settle=0.7) as running:
         return sum(process.memory_full_info().pss for process in running.tree()) / 1e6
+
+
+def memory_growth(trial: Trial[Any], count: int) -> float:
+    """Per cent by which the process tree's own memory grows between the first tenth of the jobs and the last job."""
+    count, sizes = trial.scaled(count), []
+    trial.system.fill(noop, range(count))
+    with trial.start(Workers(noop, 2)) as running:
+        for done in (count // 10, count):
+            running.until(partial(trial.ledger.all_ran, done))
+            usage = [process.memory_info() for process in running.tree()]
+            sizes.append(sum(each.rss - each.shared for each in usage))  # The ledger, which fills, is shared.
+        running.stop()
+    trial.check_ran(count)
+    return float(100 * (sizes[1] / sizes[0] - 1))
+
+
+def import_time(trial: Trial[Any]) -> float:
+    """The median of the milliseconds that the import statement takes in a new interpreter, from cached bytecode."""
+    code = f"from time import monotonic as now; start = now(); import {trial.system.package}; print(now() - start)"
+    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(trial.folder)}
+    seconds = [float(subprocess.check_output([sys.executable, "-c", code], env=cached)) for _ in range(8)]
+    return 1000 * statistics.median(seconds[1:])

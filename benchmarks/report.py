@@ -11,19 +11,30 @@ import msgspec
 from rich import box
 from rich.table import Column, Table
 
-from .cases import METHOD
+from . import slow_disk
+from .cases import METHOD, Case
 from .measures import RERUN_PATIENCE
 from .rounds import Row
 from .systems import System
 
+HEADINGS: tuple[str, ...] = ("case", "work", "walq", "against", "ratio", "target", "result")
+NUMERIC = HEADINGS[2:6]
 
-def conditions(subject: type[System], peer: type[System], rounds: int) -> dict[str, str]:
+
+def conditions(
+    cases: list[Case], subject: type[System], peer: type[System], rounds: int, scale: float
+) -> dict[str, str]:
     machine = f"{len(os.sched_getaffinity(0))} CPUs, {platform.platform()}"
-    return {
-        "machine": f"{machine}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}",
-        **{f"{kind.distribution} {version(kind.distribution)}": kind.settings for kind in (subject, peer)},
-        "method": f"{METHOD} Rounds: {rounds}.",
-    }
+    about = {"machine": f"{machine}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"}
+    for kind in (subject, peer):
+        about[f"{kind.distribution} {version(kind.distribution)}"] = kind.settings
+    about |= {f"walq {case.title.partition(':')[0]} rows": case.system.settings for case in cases if case.system}
+    about["method"] = f"{METHOD} Rounds: {rounds}, but one where a million jobs are the work."
+    if any(case.slow_disk for case in cases):
+        about["slow disk"] = slow_disk.METHOD
+    if scale != 1:
+        about["scale"] = f"Only {scale:g} of the jobs were used: this checks the cases, and its figures mean little."
+    return about
 
 
 def figure(value: float, unit: str) -> str:
@@ -32,26 +43,35 @@ def figure(value: float, unit: str) -> str:
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
+def cells(row: Row) -> tuple[str, ...]:
+    return (
+        row.name,
+        row.title,
+        figure(row.figure, row.unit),
+        "" if row.other is None else f"{row.other_name} {figure(row.other, row.unit)}",
+        "" if row.ratio is None else f"{row.ratio:.2f}x",
+        str(row.target or ""),
+        {True: "met", False: "missed", None: ""}[row.met],
+    )
+
+
 def table(rows: list[Row]) -> Table:
-    numbers = [Column(title, justify="right", no_wrap=True) for title in ("walq", "against", "ratio", "target")]
-    shown = Table(Column("case", no_wrap=True), "work", *numbers, Column("result", no_wrap=True), box=box.MARKDOWN)
+    columns = [
+        Column(name, justify="right" if name in NUMERIC else "left", no_wrap=name != "work") for name in HEADINGS
+    ]
+    shown = Table(*columns, box=box.MARKDOWN)
     for row in rows:
-        shown.add_row(
-            row.name,
-            row.title,
-            figure(row.figure, row.unit),
-            "" if row.other is None else f"{row.other_name} {figure(row.other, row.unit)}",
-            "" if row.ratio is None else f"{row.ratio:.2f}x",
-            str(row.target or ""),
-            {True: "[green]met", False: "[red]missed", None: ""}[row.met],
-        )
+        *texts, result = cells(row)
+        shown.add_row(*texts, f"[{'green' if row.met else 'red'}]{result}")
     return shown
 
 
-def write_json(path: Path, about: dict[str, str], rows: list[Row], failures: dict[str, str]) -> None:
+def write_json(
+    path: Path, about: dict[str, str], rows: list[Row], failures: dict[str, str], skipped: dict[str, str]
+) -> None:
     """A wait that never ended is written as null."""
     results = [
         vars(row) | {"figure": row.figure, "other": row.other, "ratio": row.ratio, "met": row.met} for row in rows
     ]
-    document = {"conditions": about, "results": results, "failures": failures}
+    document = {"conditions": about, "results": results, "failures": failures, "skipped": skipped}
     path.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")

@@ -7,9 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import slow_disk
 from .cases import Case, Side, Target
 from .systems import System
-from .trial import Trial
+from .systems.walq_sqlite import Walq
+from .trial import Skipped, Trial
+
+ALONE = "walq alone"
 
 
 @dataclass(frozen=True)
@@ -39,30 +43,35 @@ class Row:
         return self.target.met(self.figure, self.ratio) if self.target else None
 
 
-def _one_round(side: Side, kind: type[System], folder: Path, stack: ExitStack) -> Callable[[], float]:
+def _one_round(side: Side, kind: type[System], folder: Path, stack: ExitStack, scale: float) -> Callable[[], float]:
     if side.prepare:
-        trial = Trial(kind, folder, stack)
+        trial = Trial(kind, folder, stack, scale)
         side.prepare(trial)
         return lambda: side.measure(trial)
 
     def afresh() -> float:
         with ExitStack() as own:
-            return side.measure(Trial(kind, folder, own))
+            return side.measure(Trial(kind, folder, own, scale))
 
     return afresh
 
 
-def run(case: Case, subject: type[System], peer: type[System], rounds: int, folder: Path) -> list[Row]:
+def run(case: Case, subject: type[System], peer: type[System], rounds: int, folder: Path, scale: float) -> list[Row]:
+    subject = case.system or subject
+    if case.slow_disk and subject is not Walq:
+        raise Skipped("the 1 ms disk does not reach a database server that is already running")
     other = subject if case.against_itself else peer
     sides = {"walq": (case.walq, subject), "other": (case.other, other), "logged": (case.logged, subject)}
     figures: dict[str, list[float]] = {name: [] for name in sides}
     with ExitStack() as stack:
-        turns = [(name, _one_round(side, kind, folder, stack)) for name, (side, kind) in sides.items() if side]
-        for _ in range(rounds):
+        if case.slow_disk:
+            stack.enter_context(slow_disk.slowed(folder))
+        turns = [(name, _one_round(side, kind, folder, stack, scale)) for name, (side, kind) in sides.items() if side]
+        for _ in range(1 if case.once else rounds):
             for name, measure in turns:
                 figures[name].append(measure())
             turns.reverse()  # Neither side always inherits the other's dirty pages.
-    against = "walq alone" if case.against_itself else peer.distribution, figures["other"]
+    against = ALONE if case.against_itself else peer.distribution, figures["other"]
     rows = [Row(case.name, case.title, case.unit, case.target, figures["walq"], *against)]
     if case.logged:
         title = "the same, walq at its default log level"

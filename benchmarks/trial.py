@@ -12,12 +12,12 @@ from typing import Generic, TypeVar
 import psutil
 
 from .handlers import CAPACITY, Ledger
-from .systems import System, Workers
+from .systems import Handler, System, Workers
 
 S = TypeVar("S", bound=System)
 
 _ROOT = Path(__file__).resolve().parent.parent
-_PATIENCE = 120.0
+PATIENCE = 120.0
 _MODULE = """\
 from benchmarks import handlers
 from {system} import SYSTEM
@@ -31,16 +31,20 @@ class Invalid(Exception):
     """The work was not done properly, so its speed means nothing."""
 
 
+class Skipped(Exception):
+    """The case cannot be run here."""
+
+
 class Running:
     """A worker command and its descendants."""
 
-    def __init__(self, command: list[str], folder: Path, log: Path) -> None:
+    def __init__(self, command: list[str], folder: Path, log: Path, environment: dict[str, str]) -> None:
         self._log = log
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 command,
                 cwd=folder,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, _ROOT)))},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -62,13 +66,13 @@ class Running:
         return True
 
     def until(self, condition: Callable[[], object]) -> None:
-        if not self.within(_PATIENCE, condition):
-            raise self._invalid(f"some jobs had not run after {_PATIENCE:.0f} s")
+        if not self.within(PATIENCE, condition):
+            raise self._invalid(f"some jobs had not run after {PATIENCE:.0f} s")
 
     def stop(self) -> None:
         self._process.terminate()
         try:
-            status = self._process.wait(_PATIENCE)
+            status = self._process.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             raise self._invalid("the workers did not stop") from None
         if status:
@@ -88,8 +92,8 @@ class Running:
 class Trial(Generic[S]):
     """Whatever is put on `stack` ends with the trial."""
 
-    def __init__(self, kind: type[S], parent: Path, stack: ExitStack) -> None:
-        self.stack = stack
+    def __init__(self, kind: type[S], parent: Path, stack: ExitStack, scale: float) -> None:
+        self.stack, self._scale = stack, scale
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent))).resolve()
         # In memory, so that the ledger adds nothing to the disk's syncs.
         file = stack.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="walq-bench-"))  # noqa: SIM115
@@ -97,16 +101,28 @@ class Trial(Generic[S]):
         self.ledger = Ledger(file.name)
         self.system = kind(str(self.folder))
         stack.callback(self.system.close)
+        self.system.open()
+        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (self.folder, _ROOT)))}
+
+    def scaled(self, count: int) -> int:
+        """How many jobs to use in place of `count`. A rate needs more than a few."""
+        return max(round(count * self._scale), min(count, 20))
+
+    def write_module(self, handler: Handler) -> str:
+        """The name of a module, in the folder, that declares the handler."""
+        name = handler.__name__
+        module = f"app_{name}"
+        source = _MODULE.format(
+            system=type(self.system).__module__, ledger=self.ledger.path, folder=str(self.folder), handler=name
+        )
+        (self.folder / f"{module}.py").write_text(source)
+        return module
 
     @contextmanager
     def start(self, workers: Workers) -> Iterator[Running]:
-        handler = workers.handler.__name__
-        module = f"app_{handler}"
-        source = _MODULE.format(
-            system=type(self.system).__module__, ledger=self.ledger.path, folder=str(self.folder), handler=handler
-        )
-        (self.folder / f"{module}.py").write_text(source)
-        running = Running(self.system.command(workers, module), self.folder, self.folder / f"{module}.log")
+        module = self.write_module(workers.handler)
+        command = self.system.command(workers, module)
+        running = Running(command, self.folder, self.folder / f"{module}.log", self.environment)
         try:
             yield running
         finally:

@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+BATCH = 1000
+
 Handler = Callable[[int, str], Any]
 
 
@@ -27,10 +29,14 @@ class System(ABC):
     """One queue, with its files in `folder`. Every enqueue and every claim must survive a power cut."""
 
     distribution: ClassVar[str]
+    package: ClassVar[str]
     settings: ClassVar[str]
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+
+    def open(self) -> None:  # noqa: B027
+        """Start the queue's server, if it has one. Only the measuring process calls this."""
 
     @abstractmethod
     def declare(self, handler: Handler) -> object:

@@ -6,16 +6,16 @@ from typing import Any
 
 from huey import SqliteHuey  # type: ignore[import-untyped]
 
-from ..handlers import PAYLOAD
+from ..handlers import PAYLOAD, echo, fail
 from . import Handler, System, Workers, script
 
 
 class Huey(System):
-    distribution = "huey"
+    distribution = package = "huey"
     settings = (
-        "SqliteHuey in WAL mode with fsync=True, results=False, cache_mb=64 and timeout=60; process workers "
-        "(threads in the threads case); no periodic tasks; polling every 10 ms with no back-off, except in "
-        "the idle cases, where its slower default costs it less"
+        "SqliteHuey in WAL mode with fsync=True, cache_mb=64 and timeout=60; results=False except where results or "
+        "failures are measured; process workers (threads in the threads case); no periodic tasks; polling every "
+        "10 ms with no back-off, except in the idle cases, where its slower default costs it less"
     )
 
     def __init__(self, folder: str) -> None:
@@ -28,6 +28,7 @@ class Huey(System):
 
     def declare(self, handler: Handler) -> object:
         self.enqueuer(handler)
+        self._huey.results = handler in (echo, fail)
         return self._huey
 
     def command(self, workers: Workers, module: str) -> list[str]:
@@ -51,6 +52,10 @@ class Huey(System):
 
     def unfinished(self) -> int:
         return int(self._huey.pending_count())
+
+    def outcomes(self) -> int:
+        """How many jobs have a stored result or error."""
+        return int(self._huey.result_count())
 
     def close(self) -> None:
         self._huey.storage.close()

@@ -9,18 +9,18 @@ from typing import Any
 import walq
 
 from ..handlers import PAYLOAD
+from . import BATCH as BATCH
 from . import Handler, System, Workers, script
-
-BATCH = 1000
 
 
 @cache
-def _task(handler: Handler) -> walq.Task[[int, str], Any]:
+def as_task(handler: Handler) -> walq.Task[[int, str], Any]:
     return walq.task(handler)
 
 
 class Walq(System):
     distribution = "walq-queue"
+    package = "walq"
     settings = 'SQLite, with every default (durability = "full") but the number of workers and the log level'
 
     def __init__(self, folder: str) -> None:
@@ -36,7 +36,7 @@ class Walq(System):
         return walq.Client(self.database)
 
     def declare(self, handler: Handler) -> object:
-        return _task(handler)
+        return as_task(handler)
 
     def config(self, workers: Workers, module: str) -> str:
         path = os.path.join(self.folder, f"{module}.toml")
@@ -50,15 +50,15 @@ class Walq(System):
         return [script("walq-supervise"), "--config", self.config(workers, module)]
 
     def enqueuer(self, handler: Handler, **options: Any) -> Callable[[int, str], object]:
-        return _task(handler).using(client=self.client, **options).enqueue
+        return as_task(handler).using(client=self.client, **options).enqueue
 
     def fill(self, handler: Handler, numbers: range, **options: Any) -> None:
-        task = _task(handler).using(client=self.client, **options)
+        task = as_task(handler).using(client=self.client, **options)
         self._store(numbers, lambda number: task.prepare(number, PAYLOAD))
 
     def fill_each(self, handler: Handler, numbers: range, options: Callable[[int], dict[str, Any]]) -> None:
         """Like `fill`, with options that depend on the job's number."""
-        task = _task(handler).using(client=self.client)
+        task = as_task(handler).using(client=self.client)
         self._store(numbers, lambda number: task.using(**options(number)).prepare(number, PAYLOAD))
 
     def _store(self, numbers: range, prepare: Callable[[int], Any]) -> None:
@@ -67,6 +67,10 @@ class Walq(System):
 
     def unfinished(self) -> int:
         return sum(count for state, count in self.client.stats().counts.items() if state != walq.State.COMPLETED)
+
+    def outcomes(self) -> int:
+        """How many jobs have a stored result or error."""
+        return sum(job.result == PAYLOAD or (job.state == "failed" and bool(job.errors)) for job in self.client.jobs())
 
     def close(self) -> None:
         self.client.close()
