@@ -54,7 +54,7 @@ class _Verbs(TyperGroup):
         verb = typer.Typer(**_PLAIN)
         verb.command(cmd_name)(getattr(import_module(f".{VERBS[cmd_name]}", __name__), cmd_name))
         command = typer.main.get_command(verb)
-        command.params += self.params  # So that --config may follow the verb too.
+        command.params += [option for option in self.params if option.name == "config"]  # So that --config may follow the verb too.
         return command
 
     def invoke(self, ctx: Any) -> None:
@@ -86,9 +86,12 @@ def walq(
             help="The queue.toml. Default: $WALQ_CONFIG, or ./queue.toml.",
         ),
     ] = None,
+    version: Annotated[bool, typer.Option("--version", help="Print walq's version.")] = False,
 ) -> None:
     """Enqueue, inspect and manage walq's jobs. walq-supervise runs them."""
-    if context.invoked_subcommand is None:
+    if version:
+        print(import_module("importlib.metadata").version("walq-queue"))
+    elif context.invoked_subcommand is None:
         print(context.get_help())
 
 
