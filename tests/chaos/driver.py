@@ -19,8 +19,8 @@ import walq
 from ..harness import BIN, json_lines, until
 from . import checker, database, faults, history, ledger
 from .ledger import Kind, Task, pack
+from .mix import FEATURES
 from .processes import Program
-from .producer import FEATURES
 
 _GAP = 0.45
 """The mean time between faults."""

@@ -14,28 +14,8 @@ import walq
 from . import jobs, ledger
 from .database import DRIVER_ERRORS, connect
 from .ledger import Kind, Task, pack, shared
+from .mix import FEATURES
 
-FEATURES = {
-    "bulk": 25,
-    "awaited": 5,
-    "result": 8,
-    "slow": 1,
-    "flaky": 5,
-    "snoozes": 1,
-    "hangs": 0.5,
-    "crashes": 0.05,
-    "grouped": 1,
-    "rated": 0.15,
-    "unique": 15,
-    "kept": 4,
-    "family": 3,
-    "batched": 3,
-    "perishable": 5,
-    "delayed": 3,
-    "cancel": 2,
-    "transfer": 10,
-    "ordered": 5,
-}
 """How often a producer tries each, per second."""
 _BACKLOGS = {"serial": 500, "threaded": 1000, "async": 2000, "bulk": 6000}
 

@@ -1,7 +1,5 @@
 """However a job fails, and however often, its outcome is recorded."""
 
-from walq.storage.records import Outcome, Report, Request, State, WorkerInfo
-
 AWKWARD = r"""
 class Unprintable(Exception):
     def __str__(self):
@@ -42,12 +40,8 @@ def test_attempt_five_thousand_is_recorded_and_backs_off_by_the_maximum(project)
     project.write("@walq.task(max_attempts=10_000)\ndef stubborn():\n    raise ValueError('again')")
     job, storage = project.task("stubborn").enqueue(), project.client.storage
     # Stand in for the first 4,999 attempts, whose waits would add up to months.
-    storage.register(WorkerInfo(id=1, lease=30.0), storage.now(), {})
-    report = Report()
-    for token in range(1, 5000):
-        assert storage.exchange(1, report, Request(token, {job.task: 1.0}), 5.0).jobs
-        report = Report(outcomes=[Outcome(job.id, token, State.PENDING, storage.now(), attempted=True)])
-    storage.exchange(1, report, None, 5.0)
+    with storage.database.write() as session:
+        session.run("UPDATE walq_jobs SET attempts = 4999")
     project.drain()
 
     job = job.refresh()
