@@ -1,13 +1,14 @@
-"""Why a waiting job is not running. Read from the database alone, with no user code."""
+"""What the workers are doing, and why a waiting job is not running. Read from the database alone."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
 
 from .catalog import Definition
 from .client import Client
-from .job import Job
+from .job import Job, to_datetime
 from .storage import Storage
 from .storage.records import FINISHED, WAITING, JobRecord, Selection, State, WorkerInfo, WorkerRecord
 from .units import format_duration
@@ -34,6 +35,34 @@ def is_live(worker: WorkerRecord, now: float) -> bool:
 def live_workers(storage: Storage) -> list[WorkerInfo]:
     workers, now = storage.workers(), storage.now()
     return [worker.info for worker in workers if is_live(worker, now)]
+
+
+class WorkerView(Struct, frozen=True):
+    """`state` is "idle", "busy", "retiring" or "lost". No `queues` means all."""
+
+    host: str
+    pid: int
+    pool: str
+    queues: tuple[str, ...]
+    concurrency: int
+    state: str
+    jobs: list[int]
+    unmet: tuple[str, ...]
+    started_at: datetime
+    seen_at: datetime
+
+
+def read_workers(storage: Storage) -> list[WorkerView]:
+    views = []
+    for worker in storage.workers():
+        info = worker.info
+        jobs = sorted(job.id for job in storage.held(info.id))
+        state = "retiring" if info.retiring else "busy" if jobs else "idle"
+        state = state if is_live(worker, storage.now()) else "lost"
+        place = (info.host, info.pid, info.pool, info.queues, info.concurrency)
+        times = (to_datetime(info.started_at), to_datetime(worker.seen_at))
+        views.append(WorkerView(*place, state, jobs, info.unmet, *times))
+    return sorted(views, key=lambda view: (view.host, view.pool, view.pid))
 
 
 def why_waiting(client: Client, job: Job[Any]) -> list[Reason]:

@@ -54,7 +54,8 @@ class _Verbs(TyperGroup):
         verb = typer.Typer(**_PLAIN)
         verb.command(cmd_name)(getattr(import_module(f".{VERBS[cmd_name]}", __name__), cmd_name))
         command = typer.main.get_command(verb)
-        command.params += [option for option in self.params if option.name == "config"]  # So that --config may follow the verb too.
+        # So that --config may follow the verb too.
+        command.params += [option for option in self.params if option.name == "config"]
         return command
 
     def invoke(self, ctx: Any) -> None:

@@ -21,6 +21,7 @@ from rich.text import Text
 from .. import fields, options
 from ..client import Client
 from ..errors import StorageError
+from ..explain import WorkerView, read_workers
 from ..job import Job
 from ..reports import Stats
 from ..storage.records import State
@@ -29,7 +30,7 @@ from .common import Json, open_client
 from .output import console, counted, line, print_json, relative, table
 from .show import describe_progress
 from .stats import queues_table
-from .workers import WorkerView, read_workers, workers_table
+from .workers import workers_table
 
 _RECENT = 300
 _ALL_TIME = 2**31 - 1

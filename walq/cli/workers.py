@@ -1,44 +1,11 @@
 """`walq workers`."""
 
-from datetime import datetime
-
-from msgspec import Struct
 from rich.table import Table
 
-from ..explain import is_live
-from ..job import to_datetime
-from ..storage import Storage
+from ..explain import WorkerView, read_workers
 from ..units import format_duration
 from .common import Json, open_client
 from .output import console, print_json, say, table
-
-
-class WorkerView(Struct, frozen=True):
-    """`state` is "idle", "busy", "retiring" or "lost". No `queues` means all."""
-
-    host: str
-    pid: int
-    pool: str
-    queues: tuple[str, ...]
-    concurrency: int
-    state: str
-    jobs: list[int]
-    unmet: tuple[str, ...]
-    started_at: datetime
-    seen_at: datetime
-
-
-def read_workers(storage: Storage) -> list[WorkerView]:
-    views = []
-    for worker in storage.workers():
-        info = worker.info
-        jobs = sorted(job.id for job in storage.held(info.id))
-        state = "retiring" if info.retiring else "busy" if jobs else "idle"
-        state = state if is_live(worker, storage.now()) else "lost"
-        place = (info.host, info.pid, info.pool, info.queues, info.concurrency)
-        times = (to_datetime(info.started_at), to_datetime(worker.seen_at))
-        views.append(WorkerView(*place, state, jobs, info.unmet, *times))
-    return sorted(views, key=lambda view: (view.host, view.pool, view.pid))
 
 
 def workers_table(views: list[WorkerView], now: float) -> Table:

@@ -5,9 +5,8 @@ import re
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from ..cli.workers import read_workers
 from ..client import selection
-from ..explain import live_workers
+from ..explain import live_workers, read_workers
 from ..options import UNLIMITED
 from . import inputs
 from .figures import MOST_CAUSES, MOST_GROUPS, figures_of
