@@ -1,5 +1,7 @@
 """The chaos checker can fail: on bugs planted in walq itself, and on a ledger with each kind of violation."""
 
+import re
+
 import pytest
 
 from .chaos import checker, database, driver, history, ledger
@@ -13,8 +15,8 @@ from contextlib import contextmanager
 from walq.storage.sql import store
 
 @contextmanager
-def transaction(self, job, token):
-    with self._db.lend() as session:
+def transaction(self, job, token, patience):
+    with self._db.lend(patience) as session:
         yield session.connection
         session.run("UPDATE walq_jobs SET committed = 1 WHERE id = :id", id=job)
 
@@ -36,23 +38,29 @@ Run.execute = execute
 @pytest.mark.parametrize(
     ("bug", "faults", "feature", "expected"),
     [
-        pytest.param(NO_FENCING, "stop_tree", "transfer", "effects", id="no fencing"),
-        pytest.param(COMPLETING_BEFORE_RUNNING, "kill_worker", "result", "lost", id="completing before running"),
+        pytest.param(NO_FENCING, "stop_tree", "transfer", "effects: its row was written 2 times", id="no fencing"),
+        pytest.param(
+            COMPLETING_BEFORE_RUNNING,
+            "kill_worker",
+            "result",
+            "lost: result n=[^,]* completed, .* unended",
+            id="completing before running",
+        ),
     ],
 )
 @pytest.mark.timeout(300)
 def test_a_bug_planted_in_walq_is_caught(tmp_path, monkeypatch, bug, faults, feature, expected):
     (tmp_path / "sitecustomize.py").write_text(bug)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    found = set()
     # A bug shows only when a fault lands on a running job, so the run is repeated until one has.
     for seed in range(12):
         (folder := tmp_path / str(seed)).mkdir()
-        plan = driver.Plan(seconds=3, seed=seed, lease=0.8, faults=(faults,), features=(feature, "slow"))
-        found |= {violation.kind for violation in driver.run(plan, folder).violations}
-        if expected in found:
+        plan = driver.Plan(seconds=3, seed=seed, lease=0.8, brief=0, faults=(faults,), features=(feature,) * 4)
+        found = "\n".join(f"{kind}: {detail}" for kind, detail in driver.run(plan, folder).violations)
+        assert "still outstanding" not in found, "the planted bug broke more than it was meant to"
+        if re.search(expected, found):
             break
-    assert expected in found
+    assert re.search(expected, found)
 
 
 def test_a_damaged_file_is_caught(tmp_path):

@@ -47,6 +47,8 @@ class Plan:
     seconds: float = 30
     seed: int = 1
     lease: float = 2.0
+    brief: float = 0.6
+    """The share of stops and lock-outs that end well within a lease."""
     faults: tuple = tuple(faults.WEIGHTS)
     features: tuple = tuple(FEATURES)
 
@@ -84,7 +86,7 @@ class Run:
             self._kinds = [kind for kind in self._kinds if not kind.endswith("_server")]
         self._ledger = stack.enter_context(closing(ledger.Ledger(folder / "ledger")))
         self._log = stack.enter_context(open(folder / "faults.log", "w", buffering=1))  # noqa: SIM115
-        self._faults = faults.Faults(self._ledger, disk, plan.lease)
+        self._faults = faults.Faults(self._ledger, disk, plan.lease, plan.brief)
 
     def perform(self):
         self._start()

@@ -41,13 +41,14 @@ def send(processes, number):
 class Faults:
     """Each method takes its target and a source of chance, and returns False if it found nothing to hit."""
 
-    def __init__(self, ledger, disk, lease):
-        self._ledger, self._disk, self._lease = ledger, disk, lease
+    def __init__(self, ledger, disk, lease, brief):
+        self._ledger, self._disk, self._lease, self._brief = ledger, disk, lease, brief
         self._one_frozen = threading.Lock()
 
     def _length(self, chance):
         """Well within a lease, or well past one."""
-        return self._lease * (chance.uniform(0.02, 0.2) if chance.random() < 0.6 else chance.uniform(1.2, 1.8))
+        brief = chance.random() < self._brief
+        return self._lease * (chance.uniform(0.02, 0.2) if brief else chance.uniform(1.2, 1.8))
 
     def _kill(self, processes):
         for process in processes:
