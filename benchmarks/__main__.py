@@ -1,5 +1,6 @@
 """The `python -m benchmarks` command."""
 
+import compileall
 import pkgutil
 import signal
 import time
@@ -69,6 +70,8 @@ def main(
         return
     for needed in (folder, *([json.parent] if json else [])):
         needed.mkdir(parents=True, exist_ok=True)
+    for package in ("walq", "supervisor", "benchmarks"):  # As pip has compiled the peers.
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, so that no worker is left running.
 
     rows: list[Row] = []

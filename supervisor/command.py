@@ -1,14 +1,16 @@
-"""The `walq-supervise` command."""
+"""The `walq-supervise` command.
+
+Every worker inherits what is imported here. So it uses argparse: typer would load pydantic into them all.
+"""
 
 import os
 import sys
-from typing import Annotated
+from argparse import ArgumentParser, Namespace
 
-import typer
-
+from walq import fields
 from walq.config import MAX_PROCESSES, load_config
 from walq.default import config_path
-from walq.errors import ConfigError
+from walq.errors import ConfigError, hide_passwords
 from walq.logs import for_journal
 from walq.text import printable
 
@@ -16,7 +18,26 @@ from . import services
 from .supervisor import Supervisor
 from .worker import check_setup
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+def _parse() -> Namespace:
+    parser = ArgumentParser(
+        "walq-supervise",
+        description="Run walq's workers. TERM or INT stops them gracefully; HUP reloads the config and the code.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-c", "--config", metavar="FILE", help="The queue.toml. Default: $WALQ_CONFIG, or ./queue.toml.")
+    add("--processes", metavar="N", type=int, help="Worker processes in each pool, whatever the file says.")
+    add("--check", action="store_true", help="Check the config, modules and database, and exit.")
+    add("--drain", action="store_true", help="Exit once no job is due or running.")
+    arguments, unknown = parser.parse_known_args()
+    if unknown:
+        parser.error(printable(hide_passwords(f"unrecognized arguments: {' '.join(unknown)}")))
+    try:
+        fields.at("--processes", fields.optional(fields.whole(1, MAX_PROCESSES)), arguments.processes)
+    except ValueError as error:
+        parser.error(str(error))
+    return arguments
 
 
 def _as_typed(path: str) -> str:
@@ -27,32 +48,17 @@ def _as_typed(path: str) -> str:
     return os.path.abspath(path)
 
 
-@app.command()
-def supervise(
-    config: Annotated[
-        str | None, typer.Option("--config", "-c", help="The queue.toml. Default: $WALQ_CONFIG, or ./queue.toml.")
-    ] = None,
-    processes: Annotated[
-        int | None,
-        typer.Option(min=1, max=MAX_PROCESSES, help="Worker processes in each pool, whatever the file says."),
-    ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Check the config, modules and database, and exit.")] = False,
-    drain: Annotated[bool, typer.Option("--drain", help="Exit once no job is due or running.")] = False,
-) -> None:
-    """Run walq's workers. TERM or INT stops them gracefully; HUP reloads the config and the code."""
-    try:
-        settings = load_config(_as_typed(config or config_path()), processes)
-        if settings.database == ":memory:":
-            raise settings.error("database", "worker processes cannot share :memory:; give the path of a file")
-        services.check(settings)
-        if check:
-            print(check_setup(settings))
-        else:
-            Supervisor(settings, processes, drain).run()
-    except ConfigError as error:
-        print(for_journal(printable(f"walq-supervise: {error}"), "error"), file=sys.stderr)
-        raise typer.Exit(os.EX_CONFIG) from None
-
-
 def main() -> None:
-    app(prog_name="walq-supervise")
+    arguments = _parse()
+    try:
+        config = load_config(_as_typed(arguments.config or config_path()), arguments.processes)
+        if config.database == ":memory:":
+            raise config.error("database", "worker processes cannot share :memory:; give the path of a file")
+        services.check(config)
+        if arguments.check:
+            print(check_setup(config))
+        else:
+            Supervisor(config, arguments.processes, arguments.drain).run()
+    except ConfigError as error:
+        print(for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"), file=sys.stderr)
+        sys.exit(os.EX_CONFIG)

@@ -1,4 +1,6 @@
+import compileall
 import os
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +9,13 @@ from walq import events, hooks, registry
 
 from . import postgres
 from .harness import Project
+
+
+def pytest_configure(config):
+    """Tests start thousands of processes, which write no bytecode and would each compile walq afresh."""
+    if not hasattr(config, "workerinput"):
+        for package in ("walq", "supervisor"):
+            compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 
 
 @pytest.fixture(autouse=True)

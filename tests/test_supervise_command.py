@@ -179,3 +179,23 @@ async def chatty_async(n: int):
     lines = json_lines(supervisor.log)
     assert len(lines) == len(supervisor.log.read_text().splitlines())
     assert all({"timestamp", "level", "pid"} <= line.keys() for line in lines)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "walq backup postgresql://app:kw4x@/none",
+        "walq stats --config postgresql://app:kw4x@/none",
+        "walq copy a b postgresql:///none?password=kw4x",
+        'walq copy "postgresql+psycopg://app:kw4x@/none" b',
+        "walq copy app:kw4x@none/none b",
+        "walq-supervise --config postgresql://app:kw4x@/none",
+        "walq-supervise postgresql://app:kw4x@/none",
+    ],
+)
+def test_a_url_in_the_wrong_place_is_refused_without_its_password(sqlite_project, command):
+    sqlite_project.write(JOBS).client.stats()
+    program, *arguments = command.split()
+    done = subprocess.run([BIN / program, *arguments], cwd=sqlite_project.folder, capture_output=True, text=True)
+    assert done.returncode and "walq" in done.stderr and "Traceback" not in done.stderr
+    assert "kw4x" not in done.stdout + done.stderr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -97,3 +98,8 @@ class Fatal(Exception):
 
 class Interrupted(BaseException):
     """Raised inside a handler that has timed out or was cancelled. `except Exception` lets it pass."""
+
+
+def hide_passwords(message: str) -> str:
+    """For a message that may quote a database's URL, given in a place that takes none."""
+    return re.sub(r"(:/+[^\s:/]*:)\S*(?=@)|\b(password=)[^\s&]+", r"\1\2***", message)

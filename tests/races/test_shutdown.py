@@ -67,7 +67,7 @@ while sys.stdin.readline():
         os.setsid()
         print(os.getpid(), flush=True)
         os.dup2(2, 1)
-        main()
+        sys.exit(main())
     print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 """
 

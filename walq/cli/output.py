@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from ..errors import hide_passwords
 from ..text import printable
 from ..units import format_duration
 
@@ -35,7 +36,7 @@ def note(message: object) -> None:
 
 
 def complain(problem: object) -> None:
-    note(f"walq: {problem}")
+    note(hide_passwords(f"walq: {problem}"))
 
 
 def print_json(value: object) -> None:

@@ -8,6 +8,8 @@ from .protocol import KEEPER, Listener, Settings, Storage
 
 __all__ = ["KEEPER", "Listener", "Settings", "Storage", "open_storage"]
 
+_NEAR_MISS = r"\bpostgres(ql)?(\+\w+)?:|:[^/\s]*@|(^|[\s/])(password|dbname|host)\s*="
+
 
 def url_scheme(location: str) -> str | None:
     match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
@@ -20,7 +22,7 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
     scheme = url_scheme(location)
     if scheme is None:
         # Taken for a path, a near miss would show its password in messages.
-        if re.search(r"\bpostgres(ql)?:|(^|[\s/])(password|dbname|host)\s*=", location, re.IGNORECASE):
+        if re.search(_NEAR_MISS, location, re.IGNORECASE):
             raise ConfigError("this looks like a PostgreSQL address; write postgresql://user:password@host/database")
         from .sqlite import open_sqlite
 

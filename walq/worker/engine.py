@@ -134,7 +134,8 @@ class Engine:
 
     def run(self) -> None:
         self.watchdog.start()
-        events.emit(events.WorkerStarted(self.slot.worker, self.pool.name))
+        if registered := self.slot.phase == Phase.READY:  # One that is stopped while booting only runs its stop hooks.
+            events.emit(events.WorkerStarted(self.slot.worker, self.pool.name))
         try:
             if self.pool.concurrency == 1:
                 serial.work(self)
@@ -142,7 +143,8 @@ class Engine:
                 self.loop().run_until_complete(concurrent.Dispatcher(self).work())
         finally:
             self.slot.idle = False
-            events.emit(events.WorkerStopping(self.slot.worker, self.pool.name))
+            if registered:
+                events.emit(events.WorkerStopping(self.slot.worker, self.pool.name))
             self.watchdog.stop()
             for hook in hooks.stop_hooks:
                 try:
