@@ -2,7 +2,6 @@
 
 import socket
 import sys
-import zlib
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.util import find_spec
@@ -35,19 +34,20 @@ def check(config: Config) -> None:
 class Health:
     def __init__(self, config: Config, board: Board) -> None:
         self._lease, self._board = config.lease, board
-        self._served_at = {pool.name: float("-inf") for pool in config.pools}
+        self._served_at = dict.fromkeys(config.pools, float("-inf"))
 
     def look(self) -> None:
-        for name, served_at in self._served_at.items():
-            slots = [slot for slot in self._board.slots if slot.pool == zlib.crc32(name.encode())]
+        for pool, served_at in self._served_at.items():
+            slots = [slot for slot in self._board.slots if slot.pool == pool.key]
             ready = any(slot.phase == Phase.READY and not slot.order and not slot.retiring for slot in slots)
             # A worker that is recycled after a job or two may come and go between looks.
-            self._served_at[name] = clock() if ready else max([served_at, *(slot.busy_at for slot in slots)])
+            self._served_at[pool] = clock() if ready else max([served_at, *(slot.busy_at for slot in slots)])
 
     def problems(self) -> list[str]:
         self.look()
         now = clock()
-        found = [f"pool {name!r} has no ready worker" for name, at in self._served_at.items() if now > at + _HANDOVER]
+        unserved = [pool.name for pool, at in self._served_at.items() if now > at + _HANDOVER]
+        found = [f"pool {name!r} has no ready worker" for name in unserved]
         if (silence := now - self._board.renewed_at) > self._lease:
             found.append(f"the keeper has not written to the database for {silence:.1f} s")
         return found

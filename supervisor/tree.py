@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import time
-import zlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -115,7 +114,7 @@ class Tree:
         slot = self._empty_slot(release.config)
         slot.reset(random.SystemRandom().getrandbits(62))
         slot.admitted = release.admitted
-        slot.pool = zlib.crc32(pool.name.encode())
+        slot.pool = pool.key
         shared = (self.board, slot, self._keeper_waker, self._waker, self._drain)
         try:
             slot.pid = process.fork(

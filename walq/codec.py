@@ -51,7 +51,8 @@ def to_json(value: object, what: str, outer_levels: int = 0) -> str:
         size, levels = len(data), MAX_NESTING + outer_levels
         if size > MAX_BYTES:
             raise ValueError(f"{size:,} bytes of JSON is over the limit of 16 MiB; pass a path or key instead")
-        if size > 2 * levels and data.count(b"[") + data.count(b"{") > levels:
+        # Searching is far quicker than counting, and a long text often holds no bracket.
+        if size > 2 * levels and sum([data.count(mark, 0, data.rfind(mark) + 1) for mark in b"[{"]) > levels:
             _check_nesting(_decode(data), levels)
     except MemoryError:
         raise InvalidArguments(f"{what}: its JSON does not fit in memory; the limit is 16 MiB") from None

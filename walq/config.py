@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,6 +35,11 @@ class Pool(Struct, frozen=True):
     max_memory: int | None = None
     max_jobs: int | None = None
     order: str = "fair"
+
+    @property
+    def key(self) -> int:
+        """The name as a number, for the scoreboard."""
+        return zlib.crc32(self.name.encode())
 
 
 class Log(Struct, frozen=True):

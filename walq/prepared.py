@@ -49,7 +49,7 @@ class Definitions:
 
     def of_task(self, task: Task[..., Any]) -> _Known:
         if (known := self._local.get(task)) is None:
-            definition = task.definition(self._overrides.get(task.name, {}))
+            definition = task._definition(self._overrides.get(task.name, {}))
             known = self._local[task] = (definition, definition.templates())
         return known
 

@@ -144,7 +144,7 @@ class Task(Enqueuer[P, R]):
 
         return Codec(self.name, self.function, batch=self.batch is not None)
 
-    def definition(self, overrides: Mapping[str, Any]) -> Definition:
+    def _definition(self, overrides: Mapping[str, Any]) -> Definition:
         """The task with its options from queue.toml laid over the decorator's."""
         options = self.options.updated(overrides)
         return Definition(self.name, options, self._parameters, self.codec.json_defaults(), batch=self.batch)
