@@ -63,7 +63,27 @@ def test_commit_and_rollback_decide_even_when_the_job_is_the_only_write(client, 
     assert job.refresh().result == 2
 
 
-def test_rows_and_jobs_commit_together_and_a_savepoint_takes_back_its_own(client, engine, session, ship):
+def begin_explicitly(engine):
+    if engine.name == "sqlite":
+        sqlalchemy.event.listen(engine, "connect", lambda raw, _: setattr(raw, "isolation_level", None))
+        sqlalchemy.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+
+
+def test_a_job_in_a_savepoint_never_outlives_the_outer_rollback(client, engine, ship):
+    if engine.name == "sqlite":
+        with Session(engine) as session, session.begin_nested(), pytest.raises(walq.InvalidOption, match="BEGIN"):
+            ship.using(connection=session).enqueue(1)
+    begin_explicitly(engine)
+    with Session(engine) as session:
+        with session.begin_nested():
+            ship.using(connection=session).enqueue(2)
+        session.rollback()
+    assert queued(client) == []
+
+
+def test_rows_and_jobs_commit_together_and_a_savepoint_takes_back_its_own(client, engine, ship):
+    begin_explicitly(engine)
+    session = Session(engine)
     session.execute(text("INSERT INTO orders VALUES (1)"))
     ship.using(connection=session).enqueue(1)
     savepoint = session.begin_nested()

@@ -15,6 +15,11 @@ _ASYNC = (
     "connection: walq's drivers are synchronous, so a job cannot join an asyncio transaction of SQLAlchemy; "
     "use a plain Session, or commit first and then `await task.aenqueue(…)` without connection="
 )
+_NESTED = (
+    "connection: sqlite3 sends no BEGIN before a savepoint, so a job inside begin_nested() could outlive a rollback; "
+    'have the engine set isolation_level = None in a "connect" listener and send BEGIN IMMEDIATE in a "begin" '
+    "listener, as in walq's docs/sqlalchemy.md"
+)
 
 
 def driver_connection(given: object) -> Any:
@@ -32,7 +37,15 @@ def driver_connection(given: object) -> Any:
         )
     if not connection.in_transaction():
         connection.begin()  # Otherwise SQLAlchemy would see nothing to commit, and roll the job back on closing.
-    return connection.connection.driver_connection
+    raw = connection.connection.driver_connection
+    if dialect.name == "sqlite" and connection.in_nested_transaction() and _begins_late(raw):
+        raise InvalidOption(_NESTED)
+    return raw
+
+
+def _begins_late(raw: Any) -> bool:
+    """sqlite3's default sends BEGIN only before a write. SQLite does not tell whether one came before a savepoint."""
+    return raw.isolation_level is not None and not isinstance(getattr(raw, "autocommit", None), bool)
 
 
 def _connection(given: object) -> Connection:
