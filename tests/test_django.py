@@ -25,7 +25,7 @@ class Order(models.Model):
 """
 TASKS = """
 import asyncio, decimal, time
-from django.db import connection
+from django.db import connection, transaction
 from django.dispatch import receiver
 from jobs import gate, note, signals, task
 from .models import Order
@@ -52,6 +52,12 @@ def charge(context, works_at):
 async def count(context, extra):
     await asyncio.sleep(0)
     return [await Order.objects.acount() + extra, context.attempt]
+
+@task
+def relay(to):
+    mail.enqueue(to)
+    with transaction.atomic():
+        mail.enqueue(to + 1)
 
 @task
 def opaque():
@@ -81,6 +87,7 @@ else:
 """
 PRODUCER = """
 import asyncio, contextlib, datetime, json, django, pytest
+from unittest import mock
 django.setup()
 from django.db import connection, transaction
 from django.utils import timezone
@@ -90,6 +97,7 @@ if "shop_order" not in connection.introspection.table_names():
     with connection.schema_editor() as editor:
         editor.create_model(Order)
 client = walq.get_client()
+number = lambda result: int(result.id.partition("-")[0])
 """
 
 
@@ -138,7 +146,7 @@ def test_tasks_run_under_a_supervisor_and_report_their_results(site, project, co
         later = mail.using(run_after=timezone.now() + datetime.timedelta(hours=1), backend="second").enqueue("later")
         others = [charge.enqueue(2), charge.enqueue(works_at=3), asyncio.run(count.aenqueue(10)), opaque.enqueue()]
         cancelled = query.enqueue()
-        client.cancel(int(cancelled.id))
+        client.cancel(number(cancelled))
         print(json.dumps([result.id for result in [first, later, *others, cancelled]]))
     """)
     if concurrency == 1:  # A sleeping thread cannot be interrupted, only killed.
@@ -146,6 +154,7 @@ def test_tasks_run_under_a_supervisor_and_report_their_results(site, project, co
     project.drain()
     view(f"""
         first, later, paid, declined, counted, bad, cancelled = map(jobs.default_task_backend.get_result, {ids.strip()})
+        from walq.contrib.django.results import result_id
         assert Order.objects.get().state == "sent"
         assert (first.status, first.return_value) == ("SUCCESSFUL", [1, ["a", "b"], {{"fragile": [1, 2]}}])
         assert (first.args, first.kwargs) == ([1, "a", "b"], {{"state": "sent", "fragile": [1, 2]}})
@@ -161,8 +170,8 @@ def test_tasks_run_under_a_supervisor_and_report_their_results(site, project, co
         assert (bad.status, bad.errors[0].exception_class) == ("FAILED", TypeError)
         assert (cancelled.status, cancelled.errors[0].exception_class) == ("FAILED", walq.JobFailed)
         for job in client.jobs(task="shop.tasks.slow"):
-            assert slow.get_result(str(job.id)).errors[0].exception_class is TimeoutError
-        for missing in ["999", "0", "", "abc", "9" * 19, "9" * 5000, "1-2-" + "a" * 16]:
+            assert slow.get_result(result_id(job)).errors[0].exception_class is TimeoutError
+        for missing in ["1", "", "abc", "9" * 5000, *(f"{{n}}-{{'a' * 16}}" for n in (0, 1, 999, "9" * 19))]:
             with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):
                 ship.get_result(missing)
         with pytest.raises(jobs.exceptions.TaskResultMismatch):
@@ -186,6 +195,9 @@ def test_priority_toml_options_and_pausing_apply_to_django_tasks(site, project):
         unique = "{to}"
         priority = 200
         queue = "bulk"
+        [tasks."shop.tasks.ship"]
+        unique = "{order}"
+        debounce = "1h"
     """)
     view("""
         mail.using(priority=-1).enqueue("last")
@@ -193,7 +205,8 @@ def test_priority_toml_options_and_pausing_apply_to_django_tasks(site, project):
         mail.using(priority=50).enqueue("second")
         assert mail.enqueue("first").id == first.id
         assert mail.get_result(first.id).task.queue_name == "bulk"
-        assert client.get(int(mail.using(queue_name="default").enqueue("moved").id)).queue == "default"
+        assert client.get(number(mail.using(queue_name="default").enqueue("moved"))).queue == "default"
+        assert ship.enqueue(1).id == ship.get_result(ship.enqueue(1, state="later").id).id
         client.clear("default")
         client.pause(task="shop.tasks.query")
         query.enqueue()
@@ -209,7 +222,7 @@ def test_priority_toml_options_and_pausing_apply_to_django_tasks(site, project):
 def test_an_enqueue_inside_atomic_joins_the_transaction_of_the_same_database(site, project):
     site()("""
         with contextlib.suppress(KeyError), transaction.atomic():
-            mail.enqueue("rolled back")
+            lost = mail.enqueue("rolled back")
             raise KeyError
         assert list(client.jobs()) == []
         with transaction.atomic():
@@ -223,6 +236,8 @@ def test_an_enqueue_inside_atomic_joins_the_transaction_of_the_same_database(sit
             assert list(client.jobs()) == []
         kept.refresh()
         assert kept.status == "READY"
+        with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):
+            lost.refresh()
         with pytest.raises(walq.InvalidOption, match="django.db.connection"):
             walq.ref("shop.tasks.mail").using(connection=Order.objects).enqueue(to=1)
     """)
@@ -248,9 +263,33 @@ def test_an_enqueue_inside_atomic_waits_for_the_commit_of_another_database(site,
         with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):
             lost.refresh()
         print(early_id)
+
+        with pytest.raises(ZeroDivisionError), transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            mail.enqueue("first")
+            with contextlib.suppress(KeyError), transaction.atomic():
+                mail.enqueue("savepoint rolled back")
+                raise KeyError
+            mail.enqueue("second")
+        real = client.enqueue
+        refusing = lambda job: 1 / 0 if "refused" in job.arguments else real(job)
+        with mock.patch.object(client, "enqueue", refusing), pytest.raises(ZeroDivisionError), transaction.atomic():
+            mail.enqueue("refused")
+            mail.enqueue("third")
+
+        with transaction.atomic():
+            far = query.enqueue()
+            walq.enqueue_many(walq.ref("other").prepare() for _ in range(1100))
+        far.refresh()
+        seen, every = [], client.jobs
+        with mock.patch.object(client, "jobs", lambda **given: (seen.append(job) or job for job in every(**given))):
+            with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):
+                mail.get_result("0-9999999999-" + "0" * 32)
+        assert len(seen) == 1000
+        client.delete(task="other")
     """).strip()
     project.drain()
-    assert [line["to"] for line in project.ledger("mail")] == ["before"]
+    assert [line["to"] for line in project.ledger("mail")] == ["before", "first", "second", "third"]
     assert [line["id"] for line in project.ledger("charge")] == [early_id]
     read = f"import django; django.setup(); print(jobs.default_task_backend.get_result({early_id!r}).return_value)"
     assert project.python(read) == "paid\n"
@@ -287,7 +326,7 @@ def test_a_project_without_time_zones_gives_and_gets_local_times(site):
     site(settings="USE_TZ, TIME_ZONE = False, 'Asia/Tokyo'")("""
         moment = datetime.datetime(2100, 1, 1, 9)
         result = mail.get_result(mail.using(run_after=moment).enqueue(1).id)
-        assert client.get(int(result.id)).run_at == datetime.datetime(2100, 1, 1, tzinfo=datetime.UTC)
+        assert client.get(number(result)).run_at == datetime.datetime(2100, 1, 1, tzinfo=datetime.UTC)
         assert result.task.run_after == moment and result.enqueued_at.tzinfo is None
     """)
 
@@ -303,6 +342,27 @@ def test_an_isolated_queue_takes_and_runs_django_tasks(site):
                 queue.drain()
                 assert Order.objects.get().state == "shipped"
             assert ship.get_result(result.id).status == "SUCCESSFUL"
+            queue.assert_not_enqueued(ship.using(priority=0))
+
+        from django.test import TestCase
+        class Case(TestCase):
+            def runTest(self):
+                queue = self.enterContext(IsolatedQueue("queue.toml"))
+                relay.enqueue(1)
+                queue.assert_enqueued_once(relay)
+                with contextlib.suppress(KeyError), transaction.atomic():
+                    mail.enqueue("rolled back")
+                    raise KeyError
+                with self.captureOnCommitCallbacks(execute=True), transaction.atomic():
+                    mail.enqueue("captured")
+                with transaction.atomic():
+                    mail.enqueue("committed")
+                    queue.assert_not_enqueued(mail, "committed")
+                queue.assert_enqueued_once(mail, "committed")
+                ran = sorted(queue.drain(), key=lambda job: job.id)
+                assert [job.args["to"] for job in ran] == [1, "captured", "committed", 1, 2]
+        Case.setUpClass()
+        Case().debug()
         assert list(client.jobs()) == []
     """)
 

@@ -49,6 +49,14 @@ def test_assertions_match_on_typed_arguments_defaults_and_options(walq_queue, bi
     assert len(walq_queue.enqueued()) == 2
 
 
+def test_expected_arguments_are_converted_as_stored_ones_are(walq_queue, bill):
+    bill.enqueue(1, Decimal("1.50"))
+    assert "but found" in message(walq_queue.assert_not_enqueued, bill, amount="1.5")
+    walq_queue.assert_not_enqueued(bill, amount="2")
+    with pytest.raises(walq.InvalidArguments, match="no job can have user='1'"):
+        walq_queue.assert_not_enqueued(bill, user="1")
+
+
 def test_failed_assertions_say_what_differs(walq_queue, bill):
     assert message(walq_queue.assert_enqueued, bill, 1) == "bill(user=1) was not enqueued. The queue is empty."
     bill.enqueue(1)
@@ -140,6 +148,14 @@ def test_the_default_client_comes_back(client, bill):
     with IsolatedQueue() as queue:
         bill.enqueue(1)
         assert walq.get_client() is queue.client
+    assert walq.get_client() is client and list(client.jobs()) == []
+
+
+def test_configuring_during_a_test_takes_effect_only_after_it(client, bill):
+    with IsolatedQueue() as queue:
+        walq.configure(client)
+        bill.enqueue(1)
+        queue.assert_enqueued_once(bill)
     assert walq.get_client() is client and list(client.jobs()) == []
 
 

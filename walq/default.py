@@ -10,6 +10,7 @@ from .errors import ConfigError
 _lock = RLock()
 _client: Client | None = None
 _path: str | None = None
+_isolated: Client | None = None
 
 
 def configure(source: Client | str | os.PathLike[str] | None) -> None:
@@ -23,6 +24,17 @@ def configure(source: Client | str | os.PathLike[str] | None) -> None:
             _client, _path = None, os.path.abspath(source)
         else:
             raise ConfigError(f"configure: expected a walq.Client or the path of a queue.toml, not {source!r:.80}")
+
+
+def isolate(client: Client | None) -> Client | None:
+    """Put a test's client before whatever `configure` chooses, then or later. Returns the one that it replaces."""
+    global _isolated
+    previous, _isolated = _isolated, client
+    return previous
+
+
+def is_isolated(client: Client) -> bool:
+    return client is _isolated
 
 
 def config_path() -> str:
@@ -42,7 +54,7 @@ def get_client() -> Client:
     global _client
     if (job := running.get()) is not None:
         return job._host.client
-    if (client := _client) is None:
+    if (client := _isolated or _client) is None:
         with _lock:
             client = _client = _client or Client.from_config(config_path())
     return client

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from datetime import datetime
 from typing import Any, Self
@@ -58,22 +59,27 @@ class IsolatedQueue:
         self._worker = _Worker(self.client)
 
     def __enter__(self) -> Self:
-        self._previous = default._client or default._path
         self.client.storage.connect()
-        default.configure(self.client)
+        self._previous = default.isolate(self.client)
         return self
 
     def __exit__(self, *_: object) -> None:
-        default.configure(self._previous)
+        default.isolate(self._previous)
         self.client.close()
+
+    def _store_deferred(self) -> bool:
+        """Django's TestCase never makes the commit that some jobs wait for. Whether there were any."""
+        deferred = sys.modules.get("walq.contrib.django.deferred")
+        return bool(deferred and deferred.store_as_if_committed(self.client))
 
     # What was enqueued
 
     def enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> list[Job[Any]]:
         """The jobs, in any state, of a task with at least these arguments and the options of its `using()`."""
+        self._store_deferred()
         if task is None and not (args or kwargs):
             return list(self.client.jobs())
-        expected = Expected(task, args, kwargs)
+        expected = Expected(self.client, task, args, kwargs)
         return [job for job in self.client.jobs(task=expected.task) if not expected.differences(job)]
 
     def assert_enqueued(self, task: Any, /, *args: Any, **kwargs: Any) -> Job[Any]:
@@ -81,7 +87,7 @@ class IsolatedQueue:
         __tracebackhide__ = True
         if found := self.enqueued(task, *args, **kwargs):
             return found[-1]
-        expected = Expected(task, args, kwargs)
+        expected = Expected(self.client, task, args, kwargs)
         if near := sorted(self.client.jobs(task=expected.task), key=lambda job: len(expected.differences(job))):
             lines = ["\n    ".join([describe(job), *expected.differences(job)]) for job in near]
             raise AssertionError(f"{expected} was not enqueued. Jobs of that task, nearest first:{_list(lines)}")
@@ -94,14 +100,16 @@ class IsolatedQueue:
         __tracebackhide__ = True
         if len(found := self.enqueued(task, *args, **kwargs)) > 1:
             listed = _list([describe(job) for job in found])
-            raise AssertionError(f"{Expected(task, args, kwargs)} was enqueued {len(found)} times, not once:{listed}")
+            raise AssertionError(
+                f"{Expected(self.client, task, args, kwargs)} was enqueued {len(found)} times, not once:{listed}"
+            )
         return self.assert_enqueued(task, *args, **kwargs)
 
     def assert_not_enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> None:
         """There is no such job or, without a task, no job at all."""
         __tracebackhide__ = True
         if found := self.enqueued(task, *args, **kwargs):
-            what = "no job" if task is None else f"no {Expected(task, args, kwargs)}"
+            what = "no job" if task is None else f"no {Expected(self.client, task, args, kwargs)}"
             raise AssertionError(f"expected {what}, but found:{_list([describe(job) for job in found])}")
 
     # Running jobs. Each returns the jobs that ran, as they are now, once for each attempt.
@@ -134,6 +142,7 @@ class IsolatedQueue:
             end = self._now + _checked("advance", parse_duration, by)
         if end < self._now:
             raise InvalidOption(f"advance: {by} is before the queue's time, {self.now}")
+        self._store_deferred()
         ran = self._run(allow_failures) if run else []
         while run and self._now < end:
             self._now = min(end, self._next_for_jobs() or end, self._next_for_schedules())
@@ -156,7 +165,10 @@ class IsolatedQueue:
         listener = heard.append
         events.on(events.JobStarted)(events.on(events.JobFailed)(listener))
         try:
+            self._store_deferred()
             self._worker.drain()
+            while self._store_deferred():
+                self._worker.drain()
         finally:
             events.off(listener)
         for event in heard:

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from .. import fields, registry
+from ..client import Client
+from ..codec import to_json
 from ..errors import InvalidArguments, InvalidOption
 from ..job import Job, to_datetime
 from ..options import RUN_OPTIONS, Meta
@@ -28,16 +30,21 @@ _OPTIONS: dict[str, Callable[[Job[Any]], object]] = {
 }
 
 
-def _source(task: Any) -> Enqueuer[..., Any]:
+def _source(client: Client, task: Any) -> Enqueuer[..., Any]:
     if isinstance(task, str):
         if task not in registry.tasks:  # A slip in the name would make assert_not_enqueued pass for ever.
             hint = fields.suggest(task, registry.tasks) if registry.tasks else "none is defined"
             raise InvalidOption(f"there is no task {task!r}; {hint}. For a task that is not imported, use walq.ref")
         return ref(task)
     if hasattr(task, "module_path"):
-        from ..contrib.django.tasks import enqueuer
+        from ..contrib.django.tasks import enqueuer, twin
 
-        return enqueuer(task)
+        source, own = enqueuer(task), twin(task)
+        if task is own.declared:
+            return source
+        # Django's using() does not record what it was given, so both count, even where they are the decorator's.
+        usual = client._definitions.of_task(own)[0].options
+        return source.using(**{"queue": usual.queue, "priority": usual.priority, **source._options})
     if not isinstance(task, Enqueuer):
         raise InvalidOption(f"expected a task or its name, not {task!r:.80}")
     return task
@@ -53,6 +60,19 @@ def _arguments(job: Job[Any]) -> dict[str, Any]:
     return job.args if task is None else task.codec.defaults | task.codec.arguments(job._record.args)
 
 
+def _converted(job: Job[Any], name: str, value: object) -> object:
+    """An expected argument as the handler would get it. A matcher has no JSON form, and stays as it is."""
+    try:
+        text = to_json(job.args | {name: value}, name, outer_levels=1)
+    except InvalidArguments:
+        return value
+    task = registry.tasks.get(job.task)
+    try:
+        return (msgspec.json.decode(text) if task is None else task.codec.arguments(text)).get(name, value)
+    except msgspec.ValidationError as error:
+        raise InvalidArguments(f"{job.task}: no job can have {name}={value!r:.80}: {error}") from None
+
+
 def describe(job: Job[Any]) -> str:
     return f"job {job.id} ({job.state}): {_call(job.task, _arguments(job))}"
 
@@ -60,8 +80,8 @@ def describe(job: Job[Any]) -> str:
 class Expected:
     """A task with some of its arguments, and the options of its `using()`. What is left out may be anything."""
 
-    def __init__(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        source = _source(task)
+    def __init__(self, client: Client, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        source = _source(client, task)
         known = source._task or registry.tasks.get(source.name)
         self.task, self._options, self._arguments = (known or source).name, dict(source._options), kwargs
         if unknown := self._options.keys() - _OPTIONS.keys():
@@ -86,7 +106,11 @@ class Expected:
         if job.task != self.task:
             return ["it is of another task"]
         stored = _arguments(job)
-        found = [(name, stored.get(name, msgspec.UNSET), value) for name, value in self._arguments.items()]
+        found = [
+            (name, actual, value if value == actual else _converted(job, name, value))
+            for name, value in self._arguments.items()
+            for actual in [stored.get(name, msgspec.UNSET)]
+        ]
         found += [(f"the option {name}", _OPTIONS[name](job), value) for name, value in self._options.items()]
         return [
             f"{name} is {'not given' if actual is msgspec.UNSET else f'{actual!r:.200}'}, expected {wanted!r:.200}"

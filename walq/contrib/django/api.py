@@ -13,6 +13,7 @@ with require("django"):
     from django.core.exceptions import ImproperlyConfigured
     from django.db import connections, reset_queries
     from django.utils import timezone
+    from django.utils.crypto import salted_hmac
     from django.utils.module_loading import autodiscover_modules
 
     if TYPE_CHECKING or django.VERSION < (6,):
@@ -46,6 +47,7 @@ __all__ = [
     "django",
     "normalize_json",
     "reset_queries",
+    "salted_hmac",
     "settings",
     "signals",
     "sync_to_async",

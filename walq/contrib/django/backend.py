@@ -10,7 +10,7 @@ import msgspec
 from ... import registry
 from ...default import get_client
 from ...prepared import Prepared
-from . import results
+from . import deferred, results
 from .api import (
     BaseTaskBackend,
     ImproperlyConfigured,
@@ -61,12 +61,16 @@ class WalqBackend(BaseTaskBackend):
             worker_ids=[],
         )
         client, connection, source = get_client(), connections[self.database], enqueuer(task)
+        deferred.store_as_if_committed(client)
         headers = {results.POSITIONAL: str(len(args))}
+        # A debounced job takes the headers of each later enqueue, and a new key would void the earlier results.
+        if client._definitions.of_task(twin(task))[0].options.debounce is None:
+            headers[results.KEY] = results.new_key()
         if self.alias != twin(task).declared.backend:
             headers[results.BACKEND] = self.alias
         if joinable(connection, client):
             source = source.using(connection=connection)
-        elif connection.in_atomic_block:
+        elif deferred.must_wait(connection, client):
             headers[results.TICKET] = results.new_ticket(client)
         prepared: Prepared[Any] = source.prepare(*result.args, **result.kwargs)
         prepared = msgspec.structs.replace(prepared, headers=(prepared.headers or {}) | headers)
@@ -80,13 +84,14 @@ class WalqBackend(BaseTaskBackend):
         if results.TICKET in headers:
             client._build([prepared], client.storage)  # What can be refused is refused before the commit.
             results.update(result, {"id": headers[results.TICKET]})
-            connection.on_commit(store)
+            deferred.defer(connection, client, store)
         else:
             store()
         return result
 
     def get_result(self, result_id: str) -> TaskResult[Any]:
         client, connection = get_client(), connections[self.database]
+        deferred.store_as_if_committed(client)
         if joinable(connection, client):  # So that a transaction sees the jobs that it has enqueued.
             client = copy(client)
             client._connection = connection

@@ -1,7 +1,8 @@
 """A job as Django's TaskResult, and the way back from a result's id to its job.
 
-A result's id is its job's. A job that waits for another database's commit has none yet, so it carries a ticket:
-the newest job's id, a deadline, and a random part. It is found among the jobs stored between those two.
+A result's id is its job's, and a random key. A job that waits for another database's commit has no id yet, so it
+carries a ticket: the newest job's id, a deadline, a random part and a seal. It is found among the jobs stored between
+the first two.
 """
 
 from __future__ import annotations
@@ -10,9 +11,12 @@ import dataclasses
 import inspect
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
+from hashlib import sha256
+from itertools import islice
 from typing import Any
 
 from ...client import Client
@@ -20,12 +24,14 @@ from ...errors import InvalidOption, JobNotFound
 from ...job import Job
 from ...options import MAX_ID, Meta
 from ...storage.records import FINISHED, Selection, State
-from .api import Status, Task, TaskError, TaskResult, settings, timezone
+from .api import ImproperlyConfigured, Status, Task, TaskError, TaskResult, salted_hmac, settings, timezone
 
-POSITIONAL, BACKEND, TICKET = "django.positional", "django.backend", "django.ticket"
-"""Headers: how many arguments were given by position, the backend's alias, and the ticket."""
+POSITIONAL, BACKEND, KEY, TICKET = "django.positional", "django.backend", "django.key", "django.ticket"
+"""Headers: how many arguments were given by position, the backend's alias, the key and the ticket."""
 
 _TICKET_SECONDS = 3600
+_UNSEALED_SEARCH = 1000
+"""How many jobs are read for a ticket that is forged, or older than SECRET_KEY."""
 _STATUS = {State.RUNNING: Status.RUNNING, State.COMPLETED: Status.SUCCESSFUL}
 _CLASSES = {"timeout": "builtins.TimeoutError", "crash": "builtins.ChildProcessError"}
 
@@ -34,22 +40,38 @@ def _headers(job: Job[Any]) -> dict[str, str]:
     return Meta.read(job._record.meta).headers
 
 
+def new_key() -> str:
+    return secrets.token_hex(8)
+
+
+def _sealed(text: str) -> str:
+    secret = ""
+    with suppress(ImproperlyConfigured):
+        secret = settings.SECRET_KEY
+    return f"{text}{salted_hmac(TICKET, text, secret, algorithm='sha256').hexdigest()[:16]}"
+
+
 def new_ticket(client: Client) -> str:
     newest = max(client.storage.find(Selection(), None, 1, True), default=0)
-    return f"{newest}-{int(client.storage.now()) + _TICKET_SECONDS}-{secrets.token_hex(8)}"
+    return _sealed(f"{newest}-{int(client.storage.now()) + _TICKET_SECONDS}-{new_key()}")
 
 
 def result_id(job: Job[Any]) -> str:
-    ticket = _headers(job).get(TICKET)
-    return ticket if ticket and job.enqueued_at.timestamp() <= int(ticket.split("-")[1]) else str(job.id)
+    headers = _headers(job)
+    if (ticket := headers.get(TICKET)) and job.enqueued_at.timestamp() <= int(ticket.split("-")[1]):
+        return ticket
+    # A debounced job, or one that Django did not enqueue, has no key and only its time to tell it by.
+    return f"{job.id}-{headers.get(KEY) or sha256(job.enqueued_at.isoformat().encode()).hexdigest()[:16]}"
 
 
 def find(client: Client, wanted: str) -> Job[Any] | None:
-    if re.fullmatch(r"[0-9]{1,19}", wanted):
+    if numbered := re.fullmatch(r"([0-9]{1,19})-[0-9a-f]{16}", wanted):
         with suppress(JobNotFound, InvalidOption):
-            return client.get(int(wanted))
-    elif ticket := re.fullmatch(r"([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{16}", wanted):
-        for job in client.jobs(after=min(int(ticket[1]), MAX_ID)):
+            job = client.get(int(numbered[1]))
+            return job if secrets.compare_digest(result_id(job), wanted) else None
+    elif ticket := re.fullmatch(r"([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{32}", wanted):
+        most = None if secrets.compare_digest(_sealed(wanted[:-16]), wanted) else _UNSEALED_SEARCH
+        for job in islice(client.jobs(after=min(int(ticket[1]), MAX_ID)), most):
             if _headers(job).get(TICKET) == wanted:
                 return job
             if job.enqueued_at.timestamp() > int(ticket[2]):
@@ -59,7 +81,12 @@ def find(client: Client, wanted: str) -> Job[Any] | None:
 
 def signature(task: Task[..., Any]) -> inspect.Signature:
     """The parameters that a caller gives, without annotations: Django neither checks nor converts by them."""
-    parameters = list(inspect.signature(task.func).parameters.values())[task.takes_context :]
+    return _signature(task.func, task.takes_context)
+
+
+@cache
+def _signature(function: Callable[..., Any], takes_context: bool) -> inspect.Signature:
+    parameters = list(inspect.signature(function).parameters.values())[takes_context:]
     return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
 
