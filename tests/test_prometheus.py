@@ -71,6 +71,13 @@ def test_runs_are_counted_by_outcome_and_timed(rig):
     assert now["walq_wait_seconds_total", "default", "a"] == 3
 
 
+def test_a_task_that_has_never_run_has_its_outcomes_at_zero(client):
+    walq.task(name="new", aliases=["old"], queue="mail")(lambda: None)
+    walq.Worker().drain()
+    failed = {key[2:]: value for key, value in scraper()().items() if key[:2] == ("walq_outcomes_total", "failed")}
+    assert failed == {("mail", "new"): 0}
+
+
 def test_only_workers_with_a_living_lease_count_and_lost_ones_are_counted(rig):
     rig.add(queue="other")
     rig.storage.register(WorkerInfo(2, lease=100, pool="mail", queues=("mail",)), rig.clock.now, {})

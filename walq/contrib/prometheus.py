@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..catalog import Definition
 from ..client import Client
 from ..default import get_client
 from ..errors import WalqError
@@ -32,6 +33,7 @@ class _Reading(NamedTuple):
     tallies: Sequence[Tally] = ()
     workers: Sequence[WorkerInfo] = ()
     paused: Sequence[tuple[str, str]] = ()
+    tasks: Sequence[Definition] = ()
 
 
 class QueueCollector(Collector):
@@ -60,7 +62,8 @@ def _read(storage: Storage) -> _Reading:
     counts, tallies, workers, now = storage.counts(), storage.tallies(0, _ALL_TIME), storage.workers(), storage.now()
     # With no keeper left to expire them, the workers of a dead tree stay registered.
     living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
-    return _Reading(now, counts, tallies, living, storage.paused())
+    tasks = [Definition.read(stored) for stored in storage.catalog().values()]
+    return _Reading(now, counts, tallies, living, storage.paused(), tasks)
 
 
 def _up(up: bool) -> Metric:
@@ -69,7 +72,7 @@ def _up(up: bool) -> Metric:
 
 def _families(reading: _Reading) -> Iterator[Metric]:
     yield from _queues(reading)
-    yield from _tasks([tally for tally in reading.tallies if tally.outcome in _OUTCOMES])
+    yield from _tasks([tally for tally in reading.tallies if tally.outcome in _OUTCOMES], reading.tasks)
     workers = GaugeMetricFamily("walq_workers", "Workers whose lease is being renewed.", labels=["pool"])
     for pool, number in sorted(Counter(worker.pool for worker in reading.workers).items()):
         workers.add_metric([pool], number)
@@ -100,16 +103,17 @@ def _queues(reading: _Reading) -> list[Metric]:
     return [jobs, age, paused, served]
 
 
-def _tasks(tallies: Sequence[Tally]) -> list[Metric]:
+def _tasks(tallies: Sequence[Tally], known: Sequence[Definition]) -> list[Metric]:
     labels = ["queue", "task"]
     outcomes = CounterMetricFamily("walq_outcomes", "Jobs and runs that ended, by how.", labels=[*labels, "outcome"])
     durations = HistogramMetricFamily("walq_run_duration_seconds", "How long runs took.", labels=labels)
     waits = CounterMetricFamily("walq_wait_seconds", "Time from being due to starting, over all runs.", labels=labels)
     by_task: defaultdict[tuple[str, str], list[Tally]] = defaultdict(list)
+    # Each outcome of each known task starts at zero, or increase() would miss its first failure.
+    by_task.update({(task.options.queue, task.name): [] for task in known})
     for tally in tallies:
         by_task[tally.queue, tally.task].append(tally)
     for key, own in sorted(by_task.items()):
-        # Each outcome starts at zero, or increase() would miss a task's first failure.
         for outcome in _OUTCOMES:
             outcomes.add_metric([*key, outcome], sum(tally.runs for tally in own if tally.outcome == outcome))
         runs = [tally for tally in own if tally.outcome in _RUNS]
