@@ -4,6 +4,7 @@ import html
 import random
 import re
 import threading
+import uuid
 
 import pytest
 from starlette.testclient import TestClient
@@ -136,6 +137,37 @@ def test_failures_are_grouped_by_error_and_retried_by_group(client, web, clock, 
     assert "two" not in words(web.get("/failures"))
     assert "No failed job has that error" in words(web.post(retry))
     assert (listed(web.get(group)), rare.refresh().state) == ([], "failed")
+
+
+def test_errors_that_differ_only_in_ids_are_one_group(client, web, clock, task):
+    errors = [f"order {n} not found" for n in range(5, 15)] + [f"no user {uuid.uuid4()}" for _ in range(3)]
+    walq.enqueue_many(task.prepare(error) for error in [*errors, "order 5 not paid"])
+    clock.drain_at(0)
+    page = web.get("/failures")
+    assert re.findall(r"shop.work (\d+) Retry", words(page)) == ["10", "3", "1"]
+    orders, users, _ = re.findall(r'class="cause" href="/jobs([^"]*)"', page.text)
+    assert "Retried 1 job." in words(web.post("/actions/retry?id=6"))  # The one that was the group's sample.
+    assert "Retried 9 jobs." in words(web.post(f"/actions/retry{orders}"))
+    assert "Retried 3 jobs." in words(web.post(f"/actions/retry{users}"))
+    assert [job.args["error"] for job in client.jobs("failed")] == ["order 5 not paid"]
+
+
+def test_filters_that_conflict_change_nothing(web, clock, task):
+    failed = task.enqueue("no")
+    clock.drain_at(0)
+    pending = task.enqueue()
+    error = href(web.get("/failures"), 'class="cause"').removeprefix("/jobs")
+    for other in ("state=pending", "task=other"):
+        assert "No failed job" in words(web.post(f"/actions/retry{error}&{other}"))
+    for query in (f"id={pending.id}&state=failed", "state=failed&state=pending"):
+        assert web.post(f"/actions/cancel?{query}").status_code == 400
+    assert (failed.refresh().state, pending.refresh().state) == ("failed", "pending")
+
+
+def test_controls_of_text_direction_are_spelled_out(web, clock, task):
+    task.enqueue("a\u202eb\u2066c")
+    clock.drain_at(0)
+    assert r"a\u202eb\u2066c" in words(web.get("/failures"))
 
 
 def test_cancelling_takes_only_the_chosen_jobs(web, task):

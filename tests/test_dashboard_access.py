@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -60,6 +61,15 @@ def test_a_link_trades_its_token_for_a_cookie_until_signing_out(stranger):
     cookie = response.history[0].headers["set-cookie"]
     assert "HttpOnly" in cookie and "SameSite=lax" in cookie and TOKEN not in cookie
     assert stranger.post("/sign-out", headers=OWN).status_code == 401
+
+
+def test_a_cookie_expires_and_cannot_be_prolonged(stranger, monkeypatch):
+    assert stranger.get(f"/?token={TOKEN}").status_code == 200
+    ((name, value),) = stranger.cookies.items()
+    expiry, _, signature = value.partition(".")
+    assert stranger.get("/", headers={"Cookie": f"{name}={int(expiry) + 1}.{signature}"}).status_code == 401
+    monkeypatch.setattr("walq.dashboard.access.time", SimpleNamespace(time=lambda: int(expiry)))
+    assert stranger.get("/").status_code == 401
 
 
 @pytest.mark.parametrize("then", ["//other.invalid/", "https://other.invalid/", "@other.invalid", "\\other.invalid"])

@@ -6,6 +6,7 @@ comes from the dashboard's own origin, or else carries the token in a header, wh
 
 import hmac
 import re
+import time
 from collections.abc import Iterable
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ from .render import link, render
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _SHORTEST_TOKEN = 16
+_SESSION_SECONDS = 7 * 24 * 3600
 _HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -53,25 +55,30 @@ class Access:
                 raise ConfigError(f'{host!r} is not a host name; write one like "jobs.example.com", with no scheme')
             self.hosts.add(name)
         # Browsers share cookies between ports, so each token has a cookie of its own.
-        self._cookie, self._session = f"walq-{self._derive('name')[:8]}", self._derive("session")
+        self._cookie = f"walq-{self._derive('name')[:8]}"
 
     def _derive(self, purpose: str) -> str:
         return hmac.new(self._token.encode(), purpose.encode(), "sha256").hexdigest()
+
+    def _session(self, expiry: int) -> str:
+        return f"{expiry}.{self._derive(f'session until {expiry}')}"
 
     def has_bearer(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and _same(token, self._token)
 
     def has_session(self, request: Request) -> bool:
-        return _same(request.cookies.get(self._cookie, ""), self._session)
+        cookie = request.cookies.get(self._cookie, "")
+        expiry = int(match[0]) if (match := re.match(r"[0-9]{1,12}", cookie)) else 0
+        return time.time() < expiry and _same(cookie, self._session(expiry))
 
     def admit(self, request: Request, token: str, path: str) -> Response:
         """Trade the token for a cookie, and go on to a path on this host."""
         if not _same(token, self._token):
             return render(request, "sign_in.html", 401, wrong=True, then=path)
         response = RedirectResponse(f"//{request.headers['host']}/{path.removeprefix('/')}", 303)
-        secure = request.url.scheme == "https"
-        response.set_cookie(self._cookie, self._session, path=link(request, "/"), httponly=True, secure=secure)
+        session, secure = self._session(int(time.time()) + _SESSION_SECONDS), request.url.scheme == "https"
+        response.set_cookie(self._cookie, session, path=link(request, "/"), httponly=True, secure=secure)
         return response
 
     async def sign_in(self, request: Request) -> Response:

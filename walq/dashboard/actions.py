@@ -27,10 +27,12 @@ def _change(figures: Figures, query: QueryParams, change: Callable[[int | list[i
     for name, value in query.multi_items():
         if name not in ("id", *inputs.FILTERS) or not value:
             raise InvalidOption(f"{name!r:.40} is empty, or is none of id, {', '.join(inputs.FILTERS)}")
+        if name != "id" and ("id" in query or len(query.getlist(name)) > 1):
+            raise InvalidOption(f"{name}: give either ids or filters, and each filter once")
     if ids := [inputs.job_id(text) for text in query.getlist("id")]:
         asked, changed = len(ids), change(ids[0] if len(ids) == 1 else ids)
     elif (chosen := inputs.chosen_jobs(figures, query)) is None:
-        return "no failed job has that error any longer"
+        return f"no failed job has that error {'and matches the other filters' if len(query) > 1 else 'any longer'}"
     elif not chosen.states:
         raise InvalidOption("choose some jobs, or a state")
     else:
@@ -51,6 +53,8 @@ def _cancel(figures: Figures, query: QueryParams) -> str:
 
 
 def _run_now(figures: Figures, query: QueryParams) -> str:
+    if len(query.multi_items()) > 1:
+        raise InvalidOption("give one id, and no filter")
     job = figures.client.get(inputs.job_id(query.get("id", "")))
     if job.state != State.SCHEDULED:
         raise HTTPException(409, f"job {job.id} is {job.state}; only a scheduled job can be brought forward")

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from .. import reports
 from ..client import Client
 from ..storage.records import GroupRecord
+from ..storage.sql.reading import shape
 from .cache import Cache
 from .history import History, Period, summarize
 
@@ -16,7 +17,7 @@ MOST_GROUPS = 200
 
 
 class Cause(Struct, frozen=True):
-    """The failed jobs of one task with one latest error. `key` stands for both in links, as an error can be long."""
+    """The failed jobs of one task whose latest errors are like `text`. `key` stands for both in links."""
 
     key: str
     task: str
@@ -46,7 +47,7 @@ class Figures:
 
     def _read_causes(self) -> list[Cause]:
         return [
-            Cause(sha256(ascii((task, text)).encode()).hexdigest()[:24], task, text, jobs)
+            Cause(sha256(ascii((task, shape(text))).encode()).hexdigest()[:24], task, text, jobs)
             for task, text, jobs in self.storage.causes(MOST_CAUSES)
         ]
 

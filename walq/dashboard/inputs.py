@@ -44,13 +44,13 @@ def filters(query: QueryParams) -> dict[str, str]:
 
 
 def chosen_jobs(figures: Figures, query: QueryParams) -> Selection | None:
-    """None if the filters name an error that no failed job has any longer."""
+    """None if the filters name an error that no failed job has any longer, or that the others rule out."""
     given = filters(query)
     key = given.pop("error", None)
     chosen = selection(**given)
     if key is None:
         return chosen
     for cause in figures.causes():
-        if cause.key == key:
+        if cause.key == key and chosen.task in (None, cause.task) and chosen.states in ((), (State.FAILED,)):
             return replace(chosen, states=(State.FAILED,), task=cause.task, cause=cause.text)
     return None

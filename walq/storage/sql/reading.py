@@ -1,6 +1,8 @@
 """Queries that change nothing."""
 
+import re
 from collections.abc import Sequence
+from functools import reduce
 from itertools import starmap
 
 from ..records import Count, Failure, GroupRecord, JobRecord, Selection, State
@@ -10,7 +12,24 @@ from .database import Session
 _FEW = 20_000
 _INDEX_ORDER = "task, group_name, rate_key, priority DESC, due"
 _LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
-_LATEST_CAUSE = "(SELECT e.cause FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1)"
+_LATEST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
+_DIGITS, _HEX_LETTERS, _UUID_LIKE = "0123456789", "abcdef", "%-____-____-____-%"
+
+
+def shape(cause: str) -> str:
+    """What causes share that differ only in numbers and UUIDs. Kept to what `_shape_of` can do in every dialect."""
+    dropped = _DIGITS + (_HEX_LETTERS if re.search("-....-....-....-", cause, re.DOTALL) else "")
+    return cause.translate(dict.fromkeys(map(ord, dropped)))
+
+
+def _shape_of(column: str) -> str:
+    def without(characters: str, text: str) -> str:
+        return reduce(lambda inner, character: f"replace({inner}, '{character}', '')", characters, text)
+
+    return without(_DIGITS, f"CASE WHEN {column} LIKE :uuid THEN {without(_HEX_LETTERS, column)} ELSE {column} END")
+
+
+_SHAPE = _shape_of("e.cause")
 
 
 def in_state(state: State) -> str:
@@ -67,7 +86,7 @@ def find(session: Session, selection: Selection, after: int | None, limit: int, 
         "j.queue = :queue": selection.queue,
         "j.task = :task": selection.task,
         "j.group_name = :group": selection.group,
-        f"{_LATEST_CAUSE} = :cause": selection.cause,
+        f"(SELECT {_SHAPE} {_LATEST_ERROR}) = :shape": selection.cause,
     }
     conditions = "".join(f" AND {test}" for test, value in tests.items() if value is not None)
     wanted = set(selection.states or State)
@@ -89,7 +108,8 @@ def find(session: Session, selection: Selection, after: int | None, limit: int, 
             queue=selection.queue,
             task=selection.task,
             group=selection.group,
-            cause=selection.cause,
+            shape=shape(selection.cause or ""),
+            uuid=_UUID_LIKE,
             child=selection.parents_of,
             limit=limit,
         )
@@ -161,8 +181,12 @@ def groups(session: Session, queue: str | None, name: str | None, limit: int) ->
 
 
 def causes(session: Session, limit: int) -> list[tuple[str, str, int]]:
+    """One cause stands for all of its shape. Equal ones are counted first, so that each is shaped once."""
     return session.rows(
-        f"""SELECT task, coalesce({_LATEST_CAUSE}, ''), count(*) FROM {in_state(State.FAILED)}
-        GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT :limit""",
+        f"""SELECT task, min(cause), CAST(sum(jobs) AS BIGINT) FROM (
+            SELECT task, coalesce((SELECT e.cause {_LATEST_ERROR}), '') AS cause, count(*) AS jobs
+            FROM {in_state(State.FAILED)} GROUP BY 1, 2
+        ) AS e GROUP BY task, {_SHAPE} ORDER BY 3 DESC, 1, 2 LIMIT :limit""",
+        uuid=_UUID_LIKE,
         limit=limit,
     )
