@@ -6,8 +6,10 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -15,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import walq
-from walq.maildir import FileQueue, files, names
+from walq.maildir import FileQueue, files, holders, names
 
 
 @pytest.fixture
@@ -277,3 +279,21 @@ def test_any_name_can_be_placed_held_and_given_back(name, other):
 def test_numbered_names_sort_as_their_numbers(pairs):
     named = {f"{ms}.{counter}.1.23.host.example": (ms, counter) for ms, counter in pairs}
     assert [named[name] for name in sorted(named, key=names.numbered_place)] == sorted(pairs)
+
+
+def test_closing_gives_up_what_threads_took_at_the_same_first_moment(queue, monkeypatch):
+    both, holder = threading.Barrier(2), holders.Holder
+
+    def slow_holder(folder):
+        with suppress(threading.BrokenBarrierError):
+            both.wait(0.1)
+        return holder(folder)
+
+    monkeypatch.setattr(holders, "Holder", slow_holder)
+    queue.push(1)
+    queue.push(2)
+    with ThreadPoolExecutor(2) as pool:
+        taken = list(pool.map(queue.take, [5, 5]))
+    queue.close()
+    assert [message.held for message in taken] == [False, False]
+    assert len(queue) == 2

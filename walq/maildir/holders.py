@@ -7,10 +7,13 @@ Nobody ever waits for one of these locks.
 
 import fcntl
 import os
+import threading
 import weakref
 from contextlib import suppress
 
 _open: "weakref.WeakSet[Holder]" = weakref.WeakSet()
+creating = threading.Lock()
+"""Held while a queue makes its holder, so that threads share one."""
 
 
 def _release(path: str, descriptor: int, pid: int) -> None:
@@ -62,6 +65,8 @@ def is_dead(folder: str, holder: str) -> bool:
 
 def _disown() -> None:
     """A forked child shares the locks, and would keep a dead parent's messages from coming back."""
+    global creating
+    creating = threading.Lock()  # The thread that held it was not forked.
     for holder in list(_open):
         holder.release()
 

@@ -152,10 +152,16 @@ class FileQueue:
                 if os.lstat(path := f"{self._tmp}/{name}").st_ctime < time.time() - _ABANDONED_IN_TMP:
                     os.unlink(path)
 
+    def _become_consumer(self) -> tuple[holders.Holder, Backlog]:
+        with holders.creating:
+            if not (consumer := self._consumer) or not consumer[0].alive:
+                consumer = self._consumer = holders.Holder(self._holders), Backlog(self._new)
+        self._sweep_tmp()
+        return consumer
+
     def _take_ready(self) -> Message | None:
         if not (consumer := self._consumer) or not consumer[0].alive:
-            consumer = self._consumer = holders.Holder(self._holders), Backlog(self._new)
-            self._sweep_tmp()
+            consumer = self._become_consumer()
         holder, backlog = consumer
         listed = False
         stuck: dict[str, OSError] = {}
