@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from walq import storage
 from walq.testing import StorageConformance
+from walq.testing.conformance.workers import _hears
 
 
 class TestDatabase(StorageConformance):
@@ -23,3 +25,11 @@ class TestMemory(StorageConformance):
 def test_importing_walq_testing_needs_no_pytest():
     code = "import sys, walq.testing; print('pytest' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_the_suite_hears_a_ring_that_follows_another_bells(postgres_url):
+    with closing(storage.open_storage(postgres_url)) as queue, closing(queue.listen(["q"])) as listener:
+        queue.ring(storage.KEEPER)
+        clear = listener.clear
+        listener.clear = lambda: clear() or queue.ring("q")
+        assert _hears(listener)

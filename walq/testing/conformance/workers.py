@@ -20,7 +20,12 @@ def _record(rig: Rig, worker: int = WORKER) -> WorkerRecord:
 
 
 def _hears(listener: Listener) -> bool:
-    return bool(select.select([listener], [], [], PATIENCE)[0]) and listener.clear()
+    """The descriptor may first become readable for another bell's ring."""
+    deadline = time.monotonic() + PATIENCE
+    while (left := deadline - time.monotonic()) > 0 and select.select([listener], [], [], left)[0]:
+        if listener.clear():
+            return True
+    return False
 
 
 class WorkerChecks:
