@@ -59,8 +59,7 @@ def contents(project):
                 rows = [row | {"id": 0} for row in rows]
             rows = [row for row in rows if table != "walq_meta" or row["name"] not in ("identity", "last_id")]
             found[table] = sorted(rows, key=lambda row: [(value is None, value) for _, value in sorted(row.items())])
-    found.pop("walq_arrivals", None)
-    return found
+    return {table: rows for table, rows in found.items() if table not in ("walq_arrivals", "walq_rechecks")}
 
 
 def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
@@ -123,6 +122,15 @@ def test_a_job_enqueued_during_the_copy_undoes_it_and_it_can_be_repeated(ends, m
         copy_command(source.database, dest.database)
     assert list(dest.client.jobs()) == []
     assert "copied 2 jobs" in run(source.folder, "copy", source.database, dest.database).stdout
+
+
+def test_a_job_in_an_open_transaction_is_not_left_behind(postgres_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("walq.cli.copy.setproctitle", lambda _: None)
+    with walq.Client(postgres_url) as client, closing(drivers.connect(postgres_url)) as connection:
+        connection.execute("BEGIN")
+        walq.ref("jobs.quick").using(client=client, connection=connection).enqueue(n=1)
+        with pytest.raises(walq.Conflict, match="open transaction"):
+            copy_command(postgres_url, str(tmp_path / "new.db"))
 
 
 def test_a_backup_of_a_server_is_a_sqlite_queue_that_copy_puts_back(cluster, postgres_url, tmp_path):

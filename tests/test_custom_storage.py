@@ -6,12 +6,16 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from contextlib import closing
 
 import pytest
 
 import walq
+from walq.storage import open_storage
+from walq.storage.sql.store import SqlStorage
 from walq.testing import StorageConformance
 
+from . import drivers
 from .harness import Project
 from .test_docs import ROOT, blocks
 
@@ -90,3 +94,18 @@ def test_the_supervisor_runs_a_job_on_the_adapter_that_the_scheme_selects(instal
 def test_a_scheme_with_no_adapter_is_refused_by_name(tmp_path):
     with pytest.raises(walq.ConfigError, match="no storage is installed for audited://"):
         walq.Client(f"audited://{tmp_path}/store.db")
+
+
+def test_a_subclass_sees_the_jobs_on_a_callers_connection(database):
+    class Counting(SqlStorage):
+        def __init__(self, location, seen):
+            super().__init__(open_storage(location).database)
+            self.seen = seen
+
+        def insert(self, jobs):
+            self.seen.extend(jobs)
+            return super().insert(jobs)
+
+    with walq.Client(Counting(database, seen := [])) as client, closing(drivers.connect(database)) as connection:
+        walq.ref("jobs.quick").using(client=client, connection=connection).enqueue(n=1)
+    assert len(seen) == 1

@@ -5,13 +5,16 @@ import pickle
 import random
 import time
 import traceback
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import quote
 
 import psutil
 import pytest
 
 import walq
+from walq.config import Spool
+from walq.maildir import FileQueue
+from walq.spools import Intake
 
 from . import drivers
 from .harness import Project, until
@@ -89,6 +92,7 @@ def test_the_password_is_in_no_log_title_or_report(cluster, guarded_url, tmp_pat
         "postgresql://walq:kw4x%ff@/postgres?host={socket}",
         "postgresql+psycopg://walq:kw4x@/postgres?host={socket}",
         "postgresql:/walq:kw4x@/postgres?host={socket}",
+        "postgresql:///postgres&password=kw4x?host={socket}",
         "host={socket} user=walq password=kw4x",
     ],
 )
@@ -197,3 +201,170 @@ def test_names_too_long_for_an_index_are_refused_by_name(client):
     with pytest.raises(walq.InvalidOption, match="2,600 bytes"):
         quick(client, **names).enqueue(n=1)
     assert list(client.jobs()) == []
+
+
+@pytest.fixture
+def connection(client, postgres_url):
+    with closing(psycopg.connect(postgres_url)) as connection:
+        yield connection
+
+
+def run_once(client, handler, **options):
+    job = walq.task(**options)(handler).using(client=client).enqueue()
+    walq.Worker(client).drain()
+    return job.refresh()
+
+
+@pytest.mark.parametrize("change", ["debounce", "cancel", "delete", "reschedule"])
+def test_changing_a_grouped_job_in_an_open_transaction_holds_up_no_claim(client, connection, postgres_url, change):
+    job = quick(client, group="a", unique="key").enqueue(n=1)
+    assert len(client.storage.groups(None, None, 9)) == 1
+    if change == "debounce":
+        quick(client, group="b", unique="key", debounce="1h", connection=connection).enqueue(n=2)
+    else:
+        with walq.Client(connection) as joined:
+            getattr(joined, change)(job, **({"delay": "1h"} if change == "reschedule" else {}))
+    assert drivers.run(postgres_url, "SELECT pid FROM pg_locks WHERE locktype = 'advisory'") == []
+    assert run_once(client, lambda: None, name="other", group="c").state == "completed"
+    connection.commit()
+    assert client.storage.groups(None, None, 9) == []
+    assert drivers.run(postgres_url, "SELECT id FROM walq_lanes") == []
+
+
+@pytest.mark.parametrize("end", ["completed", "failed"])
+def test_a_parent_ends_while_its_dependent_is_uncommitted_and_still_frees_it(client, connection, tmp_path, end):
+    def parent():
+        child = quick(client, connection=connection, after=[walq.current_job().id], after_any=True).enqueue(n=1)
+        children.append(child)
+        assert end == "completed"
+
+    children = []
+    assert run_once(client, parent).state == end
+    connection.commit()
+    client.backup(tmp_path / "backup.db")
+    assert client.storage.advance() is None
+    with walq.Client(tmp_path / "backup.db") as restored:
+        assert [one.get(children[0]).state for one in (client, restored)] == ["pending", "pending"]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED); INSERT INTO once VALUES (1), (1)",
+        "SET TRANSACTION READ ONLY",
+    ],
+)
+def test_a_transaction_that_the_handler_has_doomed_costs_an_attempt(client, sql):
+    def doomed():
+        with walq.current_job().transaction() as connection:
+            connection.execute(sql)
+
+    job = run_once(client, doomed)
+    assert (job.state, job.attempts) == ("failed", 1)
+
+
+@pytest.mark.parametrize("scope", ["LOCAL", "SESSION"])
+def test_a_handlers_settings_reach_neither_walq_nor_the_next_job(postgres_url, scope):
+    def tenant():
+        with walq.current_job().transaction() as connection:
+            connection.execute(f"SET {scope} search_path = tenant; SET {scope} app.tenant = '42'")
+            quick(client).enqueue(n=1)
+            assert connection.execute("SHOW search_path").fetchone() == ("tenant",)
+
+    with walq.Client(postgres_url, initialization="SET app.tenant = 'none'") as client:
+        assert run_once(client, tenant).state == "completed"
+        assert len(list(client.jobs(task="jobs.quick"))) == 1
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(client.storage.database.read()) for _ in range(4)]
+            assert [session.rows("SHOW app.tenant") for session in sessions] == [[("none",)]] * 4
+
+
+def test_a_callers_search_path_does_not_divert_a_job(client, connection):
+    quick(client, connection=connection).enqueue(n=1)
+    connection.execute("SET search_path = tenant")
+    quick(client, connection=connection).enqueue(n=2)
+    connection.commit()
+    assert connection.execute("SHOW search_path").fetchone() == ("tenant",)
+    assert len(list(client.jobs())) == 2
+
+
+def test_a_handlers_transaction_takes_in_its_own_queue_by_any_address_and_no_other(client, postgres_url):
+    def undone():
+        with walq.current_job().transaction():
+            quick(same).enqueue(n=1)
+            quick(other).enqueue(n=2)
+            raise ValueError
+
+    drivers.run(postgres_url, "CREATE SCHEMA queue")
+    with (
+        walq.Client(f"{postgres_url}&port=5432") as same,
+        walq.Client(f"{postgres_url}&options=-csearch_path%3Dqueue") as other,
+    ):
+        assert run_once(client, undone).state == "failed"
+        assert [[job.args["n"] for job in one.jobs(task="jobs.quick")] for one in (client, other)] == [[], [2]]
+
+
+@pytest.mark.parametrize("change", ["cancel", "delete"])
+def test_an_old_snapshot_cannot_strand_a_dependent(client, connection, change):
+    parent = quick(client).enqueue(n=1)
+    earlier = quick(client, after=parent).enqueue(n=2)
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.execute("SELECT 1")
+    child = quick(client, after=parent).enqueue(n=3)
+    with walq.Client(connection) as joined:
+        with pytest.raises(walq.DatabaseBusy, match="could not serialize"):
+            getattr(joined, change)(parent)
+        connection.rollback()
+        joined.delete(earlier)
+        getattr(joined, change)(parent)
+    connection.commit()
+    assert child.refresh().state == "cancelled"
+
+
+def test_a_read_only_server_is_busy_and_its_connections_are_not_kept(cluster, client, postgres_url):
+    ((name,),) = drivers.run(postgres_url, "SELECT current_database()")
+    cluster.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    with walq.Client(postgres_url) as producer:
+        with pytest.raises(walq.DatabaseBusy, match="read-only"):
+            quick(producer).enqueue(n=1)
+        cluster.execute(f"ALTER DATABASE {name} RESET ALL")
+        quick(producer).enqueue(n=2)
+
+
+def test_a_database_that_is_not_utf8_is_refused(cluster):
+    cluster.execute("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
+    with pytest.raises(walq.StorageError, match="encoded in LATIN1"):
+        walq.Client(cluster.url("latin"))
+
+
+def test_a_spooled_file_that_the_database_rejects_is_set_aside(client, postgres_url, tmp_path):
+    @walq.task(name="ingest", queue=random.Random(0).randbytes(500).hex(), group="{a}", rate="9/s", rate_key="{b}")
+    def ingest(a: str, b: str): ...
+
+    drivers.run(postgres_url, "ALTER TABLE walq_jobs ADD CHECK (group_name <> 'banned')")
+    long = {name: random.Random(name).randbytes(500).hex() for name in "ab"}
+    with FileQueue(tmp_path) as queue:
+        for message in ({"a": "1", "b": "x"}, long, {"a": "banned", "b": "x"}, {"a": "2", "b": "x"}):
+            queue.push(message)
+        assert Intake(client, Spool(path=str(tmp_path), task="ingest")).step(lambda: None)
+        assert queue.is_idle()
+    assert [job.args["a"] for job in client.jobs()] == ["1", "2"]
+    assert len(list(tmp_path.glob("failed/*.reason"))) == 2
+
+
+def test_a_client_made_from_a_connection_follows_its_search_path(postgres_url):
+    with psycopg.connect(postgres_url) as connection:
+        connection.execute('CREATE SCHEMA "My queue"; SET search_path = "My queue", public')
+        connection.commit()
+        with walq.Client(connection) as client:
+            assert not drivers.in_transaction(connection)
+            quick(client).enqueue(n=1)
+    assert drivers.run(postgres_url, "SELECT schemaname FROM pg_tables WHERE tablename = 'walq_jobs'") == [
+        ("My queue",)
+    ]
+
+
+def test_a_pipeline_is_refused_and_its_transaction_goes_on(client, connection):
+    with connection.pipeline(), pytest.raises(walq.InvalidOption, match="pipeline"):
+        quick(client, connection=connection).enqueue(n=1)
+    quick(client, connection=connection).enqueue(n=2)

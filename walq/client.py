@@ -119,7 +119,7 @@ class Client:
     def _open_connection(self) -> Any:
         """The connection of the transaction that the caller is in, if any."""
         if (job := running.get()) is not None and job._connection is not None:
-            same_queue = job._host.client.storage.location == self.storage.location
+            same_queue = self.storage.same_queue(job._host.client.storage)
             return job._connection if same_queue else self._connection
         return self._connection
 

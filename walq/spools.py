@@ -15,10 +15,11 @@ from . import events
 from .client import Client
 from .codec import MAX_BYTES
 from .config import Spool
-from .errors import InvalidArguments, StorageError, WalqError
+from .errors import InvalidArguments, InvalidOption, StorageError, WalqError
 from .logs import Trouble, log
 from .maildir import FileQueue, Message
 from .maildir.backlog import Watch
+from .storage.protocol import DataRefused
 from .storage.records import NewJob
 from .tasks import ref
 from .worker.scoreboard import clock
@@ -87,7 +88,15 @@ class Intake:
     def _store(self, queue: FileQueue, batch: dict[Message, NewJob]) -> None:
         storage, jobs = self._client.storage, {message.ticket: job for message, job in batch.items()}
         queue.sync()
-        inserted = storage.insert_once(jobs)
+        try:
+            inserted = storage.insert_once(jobs)
+        except (DataRefused, InvalidOption) as error:
+            for message, job in batch.items():
+                if len(batch) > 1:
+                    self._store(queue, {message: job})
+                else:
+                    queue.on_refused(message.refuse(str(error)), str(error))
+            return
         for message in batch:
             message.commit()
         queue.sync()

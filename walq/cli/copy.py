@@ -9,10 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from setproctitle import setproctitle
 
 from ..config import load_config
-from ..errors import Conflict, InvalidOption
+from ..errors import Conflict, DatabaseBusy, InvalidOption
 from ..explain import live_workers
 from ..storage import Settings, open_storage, url_scheme
 from ..storage.sql import copying
+from ..storage.sql.database import Served
 from ..storage.sql.store import SqlStorage
 from .output import counted, say
 
@@ -36,8 +37,15 @@ def _last_id_if_stopped(storage: SqlStorage) -> int:
     if workers := live_workers(storage):
         hosts = ", ".join(sorted({worker.host for worker in workers}))
         raise Conflict(f"{storage.location} has {counted(len(workers), 'live worker')}, on {hosts}; stop them first")
-    with storage.database.read() as session:
-        return session.last_id()
+    if not isinstance(storage.database, Served):
+        with storage.database.read() as session:
+            return session.last_id()
+    try:
+        return storage.database.last_settled_id()
+    except DatabaseBusy as error:
+        raise Conflict(
+            f"an open transaction may be writing jobs in {storage.location}; stop its producers, and copy again"
+        ) from error
 
 
 def copy(

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from ..errors import StorageError
 from ..units import Rate
 from .records import (
     Count,
@@ -39,6 +40,10 @@ CLOCK_STEP = 600.0
 """A stored time this far in the future was written before the clock was set back."""
 QUIET = 0.005
 """After a ring, a remote storage may leave out the same ring for this many seconds."""
+
+
+class DataRefused(StorageError):
+    """The database works, but will never take these values. Nothing was written."""
 
 
 class Settings(Struct, frozen=True):
@@ -78,6 +83,9 @@ class Storage(Protocol):
 
     def on(self, connection: Any) -> "Storage":
         """This storage, working inside the caller's own connection and never committing it."""
+
+    def same_queue(self, other: "Storage") -> bool:
+        """Whether the two hold one queue, by whatever addresses they reach it."""
 
     def backup(self, path: str) -> None: ...
 

@@ -1,35 +1,106 @@
-"""Working on a caller's own psycopg connection, which walq never commits, closes or reconfigures."""
+"""Working on a connection that others use too. walq never commits or closes it, and restores its settings."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 from urllib.parse import quote, urlencode
 from weakref import WeakKeyDictionary
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from ...errors import InvalidOption, StorageError
+from ...errors import DatabaseBusy, InvalidOption, StorageError
+from ..protocol import KEEPER
 from ..sql.borrowed import Borrowed
-from ..sql.database import PATIENCE, Database, Session
+from ..sql.database import PATIENCE, Database, Guest, Session
 from .bell import notify
-from .server import Server, identify
-from .session import Connection, PostgresSession
+from .server import Identity, Server, identify
+from .session import SHARDS, Connection, PostgresSession
 
-_identities: WeakKeyDictionary[Connection, object] = WeakKeyDictionary()
+_identities: WeakKeyDictionary[Connection, Identity] = WeakKeyDictionary()
+_LEAVE_SCHEMA = "SELECT set_config('search_path', current_setting('walq.search_path'), true); "
+
+
+def _enter_schema(identity: Identity) -> str:
+    """Statements that make walq's tables the ones found, until _LEAVE_SCHEMA or a rollback."""
+    keep = "SELECT set_config('walq.search_path', current_setting('search_path'), true)"
+    return f"{keep}; SET LOCAL search_path = {identity.schema}"
 
 
 def _checked(connection: object) -> Connection:
     if not isinstance(connection, psycopg.Connection):
         kind = f"{type(connection).__module__}.{type(connection).__name__}"
         raise InvalidOption(f"connection: a queue in PostgreSQL needs a synchronous psycopg 3 connection, not a {kind}")
+    if not connection.closed and connection.pgconn.pipeline_status:
+        raise InvalidOption("connection: it is in pipeline mode; call walq before or after the pipeline() block")
     return connection
 
 
+def _is_idle(connection: Connection) -> bool:
+    return connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+
+
 def locate(connection: object) -> str:
-    """A URL for the database that a connection is open on."""
-    info = _checked(connection).info
+    """A URL for the database that a connection is open on, with the search path that it has now."""
+    connection = _checked(connection)
+    session, info = PostgresSession(connection, "the connection"), connection.info
     parts = conninfo_to_dict(info.dsn) | ({"password": info.password} if info.password else {})
+    with connection.transaction() if _is_idle(connection) else nullcontext():  # Leave no transaction open.
+        changed = session.rows("SELECT setting FROM pg_settings WHERE name = 'search_path' AND setting <> reset_val")
+    for (path,) in changed:
+        escaped = re.sub(r"[\\\s]", r"\\\g<0>", path)
+        parts["options"] = f"{parts.get('options', '')} -csearch_path={escaped}"
     return f"postgresql:///?{urlencode(parts, quote_via=quote)}"
+
+
+class LentSession(PostgresSession):
+    """For walq's writes after a handler's, which may have changed the search path and may need it at the commit."""
+
+    def __init__(self, connection: Connection, server: Server) -> None:
+        super().__init__(connection, server.location)
+        self._enter = _enter_schema(server.identified())
+
+    def run(self, sql: str, /, **parameters: Any) -> int:
+        self.script(self._enter)
+        changed = super().run(sql, **parameters)
+        self.script(_LEAVE_SCHEMA)
+        return changed
+
+
+class GuestSession(PostgresSession, Guest):
+    def __init__(self, connection: Connection, owner: Database) -> None:
+        super().__init__(connection, owner.location)
+        self._owner = owner
+        self.shard += SHARDS  # No worker waits for these tally rows.
+
+    def leave_lanes(self, ids: Sequence[int]) -> None:
+        self.run(
+            """INSERT INTO walq_arrivals (queue, group_name, task, rate_key, priority, due, job, group_limit)
+            SELECT queue, group_name, task, rate_key, priority, due, -id, group_limit FROM walq_jobs
+            WHERE id IN :ids AND (group_name <> '' OR rate_key <> '')""",
+            ids=ids,
+        )
+
+    def hold_parents(self, ids: Sequence[int]) -> dict[int, str]:
+        sql = "SELECT id, state FROM walq_jobs WHERE id IN :ids ORDER BY id FOR KEY SHARE"
+        states: dict[int, str] = dict(self.rows(sql, ids=ids))
+        if unsettled := [(parent,) for parent, state in states.items() if state != "completed"]:
+            self.many("INSERT INTO walq_rechecks (parent) VALUES (?)", unsettled)
+            self.rings.add(KEEPER)
+        return states
+
+    def require_dependents(self, parents: Sequence[int]) -> None:
+        if self.rows("SHOW transaction_isolation")[0][0].startswith("read "):
+            return
+        edges = "SELECT parent, child FROM walq_edges WHERE parent IN :parents AND open = 1"
+        with self._owner.write() as latest:  # The locked edges are those that this transaction has dealt with.
+            unseen = set(latest.rows(f"{edges} FOR SHARE SKIP LOCKED", parents=parents))
+        if unseen := unseen.difference(self.rows(edges, parents=parents)):
+            raise DatabaseBusy(
+                f"{self._location}: could not serialize access: job {min(unseen)[0]} has gained a dependent "
+                "since this transaction began; roll back and try again"
+            )
 
 
 class BorrowedDatabase(Borrowed):
@@ -37,34 +108,33 @@ class BorrowedDatabase(Borrowed):
         super().__init__(owner)
         self._server, self._connection = server, _checked(connection)
 
-    @contextmanager
-    def read(self) -> Iterator[PostgresSession]:
-        if self._server.identity is None:
-            self._owner.connect()
-        session = PostgresSession(self._connection, self.location)
-        if _identities.get(self._connection) != self._server.identity:
-            if identify(session) != self._server.identity:
+    def read(self) -> AbstractContextManager[Session]:
+        return self.write()
+
+    def _check(self, session: PostgresSession, identity: Identity) -> None:
+        if _identities.get(self._connection) != identity:
+            if identify(session) != identity:
                 raise InvalidOption(
                     f"connection: it does not lead to the queue in {self.location}; "
-                    "a job can only join a transaction in the queue's own database and schema"
+                    "a job can only join a transaction in the queue's own database"
                 )
-            _identities[self._connection] = self._server.identity
-        yield session
+            _identities[self._connection] = identity
 
     @contextmanager
     def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
-        connection = self._connection
-        with self.read() as session:
-            # With autocommit and no transaction open, a write commits by itself, as any statement would.
-            alone = connection.autocommit and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            session.script("BEGIN" if alone else "SAVEPOINT walq")
+        connection, identity = self._connection, self._server.identified()
+        session = GuestSession(connection, self._owner)
+        # With autocommit and no transaction open, a write commits by itself, as any statement would.
+        alone = connection.autocommit and _is_idle(connection)
+        session.script(("BEGIN; " if alone else "SAVEPOINT walq; ") + _enter_schema(identity))
+        try:
+            self._check(session, identity)
+            yield session
+            session.script(notify(session.rings, connection) + ("COMMIT" if alone else _LEAVE_SCHEMA + "RELEASE walq"))
+        except BaseException as cause:
             try:
-                yield session
-                session.script(notify(session.rings, connection) + ("COMMIT" if alone else "RELEASE walq"))
-            except BaseException as cause:
-                try:
-                    session.script("ROLLBACK" if alone else "ROLLBACK TO walq; RELEASE walq")
-                except StorageError as error:
-                    if not connection.closed:
-                        raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
-                raise
+                session.script("ROLLBACK" if alone else "ROLLBACK TO walq; RELEASE walq")
+            except StorageError as error:
+                if not connection.closed:
+                    raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
+            raise

@@ -9,10 +9,10 @@ import psycopg
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
-from ..sql.database import PATIENCE, Database, Session
+from ..sql.database import PATIENCE, Database, Served, Session
 from ..sql.inserting import bell_for
 from .bell import CHANNEL, NotifyListener, Ringer, notify
-from .borrowed import BorrowedDatabase
+from .borrowed import BorrowedDatabase, LentSession
 from .dialect import SETTINGS
 from .server import Server
 from .session import PostgresSession, translate
@@ -23,6 +23,8 @@ _WATCH_HOST = "".join(
     for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
 )
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
+_SETTLING = 1.5
+"""Seconds to wait for open transactions. Autovacuum takes one to give way."""
 
 
 @cache
@@ -32,7 +34,11 @@ def _insert_one(columns: tuple[str, ...], ring: bool, lazy: bool) -> str:
     return f"{insert} RETURNING id{ringing}" + (", set_config('synchronous_commit', 'off', true)" if lazy else "")
 
 
-class PostgresDatabase:
+def _met_read_only(error: BaseException) -> bool:
+    return any(isinstance(cause, psycopg.errors.ReadOnlySqlTransaction) for cause in (error, error.__cause__))
+
+
+class PostgresDatabase(Served):
     remote = True
 
     def __init__(self, url: str, settings: Settings) -> None:
@@ -54,17 +60,43 @@ class PostgresDatabase:
     def on(self, connection: Any) -> Database:
         return BorrowedDatabase(self, self._server, connection)
 
+    def same_queue(self, other: Database) -> bool:
+        if not isinstance(other, PostgresDatabase) or self._server.identified() != other._server.identified():
+            return False
+        return self.location == other.location or self._server_started() == other._server_started()
+
+    def _server_started(self) -> object:
+        """Tells a server from one that was restored from its backup."""
+        with self._session(PATIENCE) as session:
+            return session.rows("SELECT extract(epoch FROM pg_postmaster_start_time())")
+
+    def last_settled_id(self) -> int:
+        with self.write(_SETTLING) as session:
+            session.run("LOCK TABLE walq_jobs IN SHARE MODE")
+            return session.last_id()
+
     @contextmanager
-    def _session(self, patience: float) -> Iterator[PostgresSession]:
+    def _session(self, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         connection = self._server.take(patience)
         try:
-            yield PostgresSession(connection, self.location)
+            session = LentSession(connection, self._server) if lent else PostgresSession(connection, self.location)
+            yield session
+        except (StorageError, psycopg.Error) as error:
+            # A handler can make its own transaction read-only, which no second try would mend.
+            if not _met_read_only(error) or (lent and session.rows("SHOW transaction_read_only") == [("off",)]):
+                raise
+            # These connections may stay read-only, or stay with a standby, when new ones no longer would.
+            connection.close()
+            self._server.close()
+            raise DatabaseBusy(f"{self.location} is read-only for now, as a standby is") from error
         finally:
+            if lent:
+                self._server.reset(connection)
             self._server.give_back(connection)
 
     @contextmanager
-    def _transaction(self, begin: str, patience: float) -> Iterator[PostgresSession]:
-        with self._session(patience) as session:
+    def _transaction(self, begin: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
+        with self._session(patience, lent) as session:
             session.script(begin)
             try:
                 yield session
@@ -90,9 +122,9 @@ class PostgresDatabase:
             raise
 
     @contextmanager
-    def _writing(self, settings: str, patience: float) -> Iterator[PostgresSession]:
+    def _writing(self, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         lazy = "SET LOCAL synchronous_commit = off" if self._lazy else ""
-        with self._transaction(_BEGIN + settings + lazy, patience) as session:
+        with self._transaction(_BEGIN + settings + lazy, patience, lent) as session:
             yield session
             with self._committing(session):
                 session.script(notify(self._ringer.due(session.rings), session.connection) + "COMMIT")
@@ -112,7 +144,7 @@ class PostgresDatabase:
 
     @contextmanager
     def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
-        with self._writing(_WATCH_HOST, patience) as session:
+        with self._writing(_WATCH_HOST, patience, lent=True) as session:
             connection, raised = session.connection, None
             factories = connection.row_factory, connection.cursor_factory
             try:

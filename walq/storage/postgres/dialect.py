@@ -65,7 +65,7 @@ def rewrite(sql: str) -> tuple[str, frozenset[str]]:
     if "NOT INDEXED" in sql:  # A partial index must not look better than the key that is meant.
         head, where, conditions = sql.partition("WHERE")
         sql = head + where + conditions.replace("state = '", "state || '' = '")
-    sql = re.sub(_HINT, "", sql)
+    sql = re.sub(_HINT, "", sql).replace("FOR UPDATE /* NO KEY */", "FOR NO KEY UPDATE")
     sql = re.sub(r"\bIN (:\w+)", r"= ANY(\1)", sql).replace("IN EACH{", "= ANY(ARRAY(").replace("}", "))")
     sql = _rewrite(sql, r"SELECT min\(((?:[^()]|\([^()]*\))+)\) FROM ", "UNION", _first_in_order)
     sql = _rewrite(sql, r"CROSS JOIN (\w+) AS (\w+)\s+WHERE", "ORDER|LIMIT|UNION", _lateral)

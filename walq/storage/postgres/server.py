@@ -5,14 +5,14 @@ import re
 import select
 import time
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import ConfigError, DatabaseBusy, StorageError
 from ..protocol import Settings
-from ..sql.database import VERSION, migrations, refuse_newer
+from ..sql.database import PATIENCE, VERSION, migrations, refuse_newer
 from .session import Connection, PostgresSession, translate
 
 MINIMUM_SERVER = 13
@@ -32,6 +32,18 @@ _UNPREPARED = re.compile(r"(?<=[?&])prepared_statements=(off|false)(&|$)", re.IG
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for|invalid \w+ value"
 )
+# All that a handler can leave behind in a session, but for prepared statements, which the driver keeps track of.
+_RESET = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; "
+_RESET += "SELECT pg_advisory_unlock_all()"
+
+
+class Identity(NamedTuple):
+    """What tells one queue from another, by whatever address it is reached. A restored copy may share it."""
+
+    number: int
+    database: str
+    schema: str
+    """Quoted where SQL needs that."""
 
 
 def _parse(url: str) -> dict[str, Any]:
@@ -42,11 +54,13 @@ def _parse(url: str) -> dict[str, Any]:
         # An unencoded @, / or ? leaves a piece of the password in a part that messages show.
         authority, _, tail = rest.partition("/")
         spilled = authority.count("@") > 1 or "@" in tail.partition("?")[0] or "?" in str(parts.get("user", ""))
+        # So does an & where the ? belongs.
+        spilled |= any(re.search(r"[&;\s]\w+=|password=", str(parts.get(name, ""))) for name in ("host", "dbname"))
         if not spilled and re.fullmatch(r"[0-9,]*", str(parts.get("port", ""))):
             return parts
     raise ConfigError(
         "this is not a PostgreSQL URL; write postgresql://user:password@host:port/database, "
-        "with any @ / % or space in the password percent-encoded, and only parameters that libpq knows"
+        "with any @ / % or space in the password percent-encoded, and after a ? only parameters that libpq knows"
     )
 
 
@@ -74,7 +88,7 @@ class Server:
         self._idle: dict[int, list[Connection]] = {}
         self._offset: float | None = None
         self._offset_at = 0.0
-        self.identity: tuple[Any, ...] | None = None
+        self.identity: Identity | None = None
 
     def _connect(self) -> Connection:
         try:
@@ -100,6 +114,23 @@ class Server:
             raise
         return connection
 
+    def reset(self, connection: Connection) -> None:
+        """Make a connection that a handler has used as good as new, or else close it."""
+        try:
+            session = PostgresSession(connection, self.location)
+            for sql in (_RESET, *self._settings.initialization):
+                session.script(sql)
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, StorageError):
+                raise
+
+    def identified(self) -> Identity:
+        if self.identity is None:
+            self.give_back(self.take(PATIENCE))
+        assert self.identity is not None
+        return self.identity
+
     def _version(self, session: PostgresSession) -> int:
         tables = "SELECT 1 FROM pg_class WHERE relname = 'walq_meta' AND pg_table_is_visible(oid)"
         if not session.rows(tables):
@@ -111,6 +142,8 @@ class Server:
     def _migrate(self, session: PostgresSession) -> None:
         if session.connection.info.server_version < MINIMUM_SERVER * 10_000:
             raise StorageError(f"{self.location}: walq needs PostgreSQL {MINIMUM_SERVER} or later")
+        if (encoding := session.connection.info.parameter_status("server_encoding")) != "UTF8":
+            raise StorageError(f"{self.location} is encoded in {encoding}; walq needs a database with ENCODING 'UTF8'")
         if self._version(session) == VERSION:
             return
         if not self._settings.create:
@@ -176,8 +209,11 @@ class Server:
             self.close()
 
 
-def identify(session: PostgresSession) -> tuple[Any, ...] | None:
-    """What tells one queue from another, by whatever address it is reached."""
+def identify(session: PostgresSession) -> Identity | None:
     if session.rows("SELECT to_regclass('walq_meta')") == [(None,)]:
         return None
-    return session.rows("SELECT value, current_database() FROM walq_meta WHERE name = 'identity'")[0]
+    (row,) = session.rows(
+        """SELECT m.value, current_database(), CAST(CAST(c.relnamespace AS regnamespace) AS text)
+        FROM walq_meta AS m JOIN pg_class AS c ON c.oid = m.tableoid WHERE m.name = 'identity'"""
+    )
+    return Identity(*row)

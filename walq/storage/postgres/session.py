@@ -10,6 +10,8 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from ...errors import DatabaseBusy, DiskFull, InvalidOption, StorageError
+from ..protocol import DataRefused
+from ..sql import lanes
 from ..sql.database import Deadlock, Row
 from .dialect import rewrite
 
@@ -17,11 +19,13 @@ Connection = psycopg.Connection[Any]
 
 _TYPES = dict.fromkeys(("due", "enqueued_at", "ttl"), "float8")
 _TYPES |= dict.fromkeys(("priority", "group_limit", "size", "unique_held"), "integer")
-_SHARDS = 64
+SHARDS = 64
 _FEW = 16
 _PLAIN_INSERT = re.compile(r"INSERT INTO (\w+ \([\w, ]+\)) VALUES \([?, ]+\)")
 # Worth trying again: a lost connection, a conflict, a lock timeout, too many connections, a server going down.
-_PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", "23505")
+_PASSING = ("08", "40", "55P03", "53300", "57P", "25P03")
+# A bad value, a broken constraint, something too large.
+_BAD_DATA = ("22", "23", "54")
 
 
 def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOption:
@@ -32,8 +36,11 @@ def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOpti
         return DiskFull(f"the disk of {location} is full; free some space")
     if code == "54000" and "index row" in text:
         return InvalidOption("a job's queue, task, group and rate key together may have 2,600 bytes on PostgreSQL")
-    if code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
+    raced = code == "23505" and (error.diag.constraint_name or "").startswith("walq_")
+    if raced or code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
         return DatabaseBusy(f"{location} is busy or out of reach: {text}")
+    if code.startswith(_BAD_DATA) or isinstance(error, psycopg.DataError):
+        return DataRefused(f"{location}: {text}")
     return StorageError(f"{location}: {text}")
 
 
@@ -57,7 +64,7 @@ class PostgresSession:
         self.connection, self._location = connection, location
         self.rings: set[str] = set()
         try:
-            self.shard = connection.pgconn.backend_pid % _SHARDS
+            self.shard = connection.pgconn.backend_pid % SHARDS
         except psycopg.Error as error:
             raise translate(error, location) from error
         self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
@@ -118,4 +125,4 @@ class PostgresSession:
             self.run("SELECT setval('walq_jobs_id_seq', :id)", id=at_least)
 
     def lock_lanes(self) -> None:
-        self.run("SELECT walq_lock_lanes()")
+        lanes.refresh(self, list({lane for (lane,) in self.rows("SELECT walq_lock_lanes()") if lane}))

@@ -143,6 +143,27 @@ def advance(session: Session, now: float) -> None:
         end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
 
 
+def to_recheck(session: Session, limit: int | None = STEP) -> list[int]:
+    """Parents that may have ended before the guest that gave them a dependent had committed."""
+    rows = session.rows("SELECT parent FROM walq_rechecks ORDER BY parent LIMIT :limit", limit=limit)
+    return sorted({parent for (parent,) in rows})
+
+
+def tell_late(session: Session, parents: Sequence[int], now: float) -> None:
+    tallies = Tallies(now)
+    tell_dependents(session, parents, now, tallies)
+    tallies.write(session)
+
+
+def recheck(session: Session, parents: Sequence[int], now: float) -> None:
+    """Tell the dependents of parents from `to_recheck`. Those that another transaction holds stay listed."""
+    jobs = "SELECT id FROM walq_jobs WHERE id IN :ids"
+    locked = {job for (job,) in session.rows(f"{jobs} ORDER BY id FOR UPDATE /* NO KEY */ SKIP LOCKED", ids=parents)}
+    busy = {job for (job,) in session.rows(jobs, ids=parents)} - locked
+    session.run("DELETE FROM walq_rechecks WHERE parent IN :ids", ids=list(set(parents) - busy))
+    tell_late(session, list(locked), now)
+
+
 def prunable(session: Session, state: State, before: float, keep: int | None) -> list[tuple[int, float]]:
     """Some jobs that finished before a time or are not among their queue's latest, and that none depends on."""
     found: list[tuple[int, float]] = []

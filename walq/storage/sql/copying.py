@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from ...errors import StorageError
-from . import lanes
-from .database import Database, Row, Session
+from . import changing, lanes
+from .database import Database, Row, Served, Session
 
 Progress = Callable[[int, int], None]
 """Is told how many jobs of how many are done."""
@@ -97,6 +97,8 @@ def copy(
             raise StorageError(f"{destination.location} already holds a queue; copy into an empty database")
         with origin.read() as source:
             jobs, last_id = _copy_all(source, target, progress), source.last_id()
+            if isinstance(origin, Served):
+                changing.tell_late(target, changing.to_recheck(source, None), origin.now())
         approve()
         target.retire_ids(last_id)  # Last, because no rollback takes a sequence back.
     return jobs

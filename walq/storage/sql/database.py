@@ -7,9 +7,11 @@ that it does not speak:
     x IN EACH{ SELECT … }   membership of a correlated subquery, which must run once for each outer row
     INDEXED BY i            SQLite's plan hints, also NOT INDEXED
     FOR UPDATE              row locks, also FOR SHARE and SKIP LOCKED; nothing where one writer holds all
+    FOR UPDATE /* NO KEY */ a row lock that does not wait for `Guest.hold_parents`
     greatest(a, b)          the larger value
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib.resources import files
@@ -58,6 +60,33 @@ class Session(Protocol):
 
         Callers wait for no job's row lock after this.
         """
+
+
+class Guest(ABC):
+    """A session in a caller's transaction, beside other writers. It may stay open for any time, on an old snapshot."""
+
+    @abstractmethod
+    def leave_lanes(self, ids: Sequence[int]) -> None:
+        """Have the first `lock_lanes` after the commit refresh the lanes that these jobs are in now."""
+
+    @abstractmethod
+    def hold_parents(self, ids: Sequence[int]) -> dict[int, str]:
+        """The states of these jobs, kept from being deleted but not from ending, and so listed in walq_rechecks."""
+
+    @abstractmethod
+    def require_dependents(self, parents: Sequence[int]) -> None:
+        """Raise DatabaseBusy if these locked jobs have dependents that the transaction cannot see."""
+
+
+class Served(ABC):
+    """A database on a server, which has many addresses, gives out ids before their jobs commit, and has guests."""
+
+    @abstractmethod
+    def same_queue(self, other: "Database") -> bool: ...
+
+    @abstractmethod
+    def last_settled_id(self) -> int:
+        """`last_id`, once no open transaction has written a job. Raises DatabaseBusy if one stays open."""
 
 
 class Database(Protocol):

@@ -7,7 +7,7 @@ from ...errors import InvalidOption
 from ..protocol import KEEPER
 from ..records import FINISHED, Inserted, NewJob, Placement, State
 from . import lanes, reading
-from .database import Session
+from .database import Guest, Session
 from .transitions import end_waiting, now_waiting, waiting_state
 
 LARGE = 1500
@@ -156,10 +156,13 @@ def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
 
 
 def _link(session: Session, children: Sequence[tuple[int, Placement]], now: float) -> None:
-    wanted = {parent for _, placement in children for parent in placement.after}
-    states: dict[int, str] = dict(
-        session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids ORDER BY id FOR SHARE", ids=list(wanted))
-    )
+    wanted = list({parent for _, placement in children for parent in placement.after})
+    if isinstance(session, Guest):
+        states = session.hold_parents(wanted)
+    else:
+        states = dict(
+            session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids ORDER BY id FOR SHARE", ids=wanted)
+        )
     edges, counts, doomed = [], [], []
     for child, placement in children:
         parents = set(placement.after)

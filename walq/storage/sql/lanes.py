@@ -8,13 +8,13 @@ There are two kinds, and jobs with neither a group nor a rate key need none: the
   id of its first job. It is closed (`not_before`) while the rate is spent, and a group's lane with all of its own.
 
 Invariants: every pending job has its lanes, or arrivals that will open them; an open lane's priority is at least
-that of its first job; a lane goes when its last pending job does.
+that of its first job; a lane goes when its last pending job does, or after a guest's commit at the next lock.
 Running jobs are counted, never kept count of, so no crash can leak a group's slot.
 """
 
 from collections.abc import Sequence
 
-from .database import Session
+from .database import Guest, Session
 
 JOBS_OF_LANE = """walq_jobs AS j INDEXED BY walq_pending WHERE j.state = 'pending' AND j.queue = l.queue
     AND j.task = l.task AND j.group_name = l.group_name AND j.rate_key = l.rate_key"""
@@ -46,6 +46,9 @@ def arrive(session: Session, ids: Sequence[int]) -> None:
 
 def of_jobs(session: Session, ids: Sequence[int]) -> list[int]:
     """The lanes of these jobs, locked, to `refresh` once the jobs have left them."""
+    if isinstance(session, Guest):  # It would hold the lock, and so every claim, until its caller commits.
+        session.leave_lanes(ids)
+        return []
     laned = "j.id IN :ids AND (j.group_name <> '' OR j.rate_key <> '')"
     if not session.rows(f"SELECT 1 FROM walq_jobs AS j NOT INDEXED WHERE {laned} LIMIT 1", ids=ids):
         return []

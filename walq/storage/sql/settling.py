@@ -83,7 +83,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
         (job_id, token): rest
         for job_id, token, *rest in session.rows(
             """SELECT id, token, queue, task, due, cancel, committed FROM walq_jobs
-            WHERE id IN :ids AND token IS NOT NULL ORDER BY id FOR UPDATE""",
+            WHERE id IN :ids AND token IS NOT NULL ORDER BY id FOR UPDATE /* NO KEY */""",
             ids=[outcome.id for outcome in outcomes],
         )
     }

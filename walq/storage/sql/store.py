@@ -1,25 +1,28 @@
 """The Storage protocol over any `Database`: each method opens one transaction and calls the SQL beside it."""
 
+import copy
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 
 from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
-from ..protocol import CLOCK_STEP, KEEPER, Listener
+from ..protocol import CLOCK_STEP, KEEPER, Listener, Storage
 from . import changing, inserting, lanes, rates, reading, tallies
 from .claiming import Claim
-from .database import PATIENCE, Database, Deadlock, Session
+from .database import PATIENCE, Database, Deadlock, Served, Session
 from .settling import RUNNING, settle
 
 T = TypeVar("T")
 
 _SCHEDULE = "name, rule, job, next_at, declared = 1, last_at, last_job, skipped"
+_RECHECK_AGAIN = 0.05
 _read_info = msgspec.json.Decoder(r.WorkerInfo).decode
 
 
@@ -38,8 +41,15 @@ class SqlStorage:
     def close(self) -> None:
         self._db.close()
 
-    def on(self, connection: Any) -> "SqlStorage":
-        return SqlStorage(self._db.on(connection))
+    def on(self, connection: Any) -> Self:
+        joined = copy.copy(self)  # A subclass keeps its methods and attributes, whatever its constructor takes.
+        joined.database = joined._db = self._db.on(connection)
+        return joined
+
+    def same_queue(self, other: Storage) -> bool:
+        if isinstance(self._db, Served) and isinstance(other, SqlStorage):
+            return self._db.same_queue(other.database)
+        return self.location == other.location
 
     def backup(self, path: str) -> None:
         self._db.backup(path)
@@ -255,11 +265,16 @@ class SqlStorage:
     def advance(self) -> float | None:
         with self._db.read() as session:
             next_time = changing.next_change(session)
-        if next_time is None or next_time > self.now():
-            return next_time
-        with self._db.write(durable=False) as session:
-            changing.advance(session, self.now())
-            return changing.next_change(session)
+            parents = changing.to_recheck(session) if isinstance(self._db, Served) else []
+        if parents:
+            with self._db.write(durable=False) as session:
+                changing.recheck(session, parents, self.now())
+                next_time, parents = changing.next_change(session), changing.to_recheck(session, 1)
+        if next_time is not None and next_time <= self.now():
+            with self._db.write(durable=False) as session:
+                changing.advance(session, self.now())
+                next_time = changing.next_change(session)
+        return min(next_time or math.inf, self.now() + _RECHECK_AGAIN) if parents else next_time
 
     def prune(self, state: r.State, age: float | None, count: int | None) -> bool:
         # Finding costs more than deleting, so one search outside the write lock feeds several steps.

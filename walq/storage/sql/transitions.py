@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..protocol import KEEPER
 from ..records import FINISHED, State
 from . import lanes
-from .database import Row, Session
+from .database import Guest, Row, Session
 from .tallies import Tallies
 
 KEY_IF_KEPT = "unique_held = CASE WHEN unique_while = 'kept' THEN 1 ELSE 0 END"
@@ -45,13 +45,18 @@ def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies
         tallies.add(queue, task, state.value, runs)
 
 
+def _may_have_dependents(session: Session, parents: Sequence[int]) -> bool:
+    if isinstance(session, Guest):
+        session.require_dependents(parents)
+    sql = "SELECT 1 FROM walq_edges WHERE parent BETWEEN :low AND :high LIMIT 1"
+    return bool(session.rows(sql, low=min(parents), high=max(parents)))
+
+
 def tell_dependents(
     session: Session, parents: Sequence[int], now: float, tallies: Tallies, deleting: bool = False
 ) -> None:
     """Unblock or cancel the dependents of those parents that have finished, or of all if they are going."""
-    while parents and session.rows(
-        "SELECT 1 FROM walq_edges WHERE parent BETWEEN :low AND :high LIMIT 1", low=min(parents), high=max(parents)
-    ):
+    while parents and _may_have_dependents(session, parents):
         met, doomed = [], set()
         for parent, child, any_end, state in session.rows(
             """SELECT e.parent, e.child, e.any_end, p.state FROM walq_edges AS e CROSS JOIN walq_jobs AS p
@@ -62,7 +67,8 @@ def tell_dependents(
                 met.append((parent, child))
             elif not any_end and (deleting or state == State.CANCELLED):
                 doomed.add(child)
-        blocked = "SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state = 'blocked' ORDER BY id FOR UPDATE"
+        blocked = """SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state = 'blocked'
+            ORDER BY id FOR UPDATE /* NO KEY */"""
         parents = [child for (child,) in session.rows(blocked, ids=list(doomed))] if doomed else []
         if parents:
             _end(session, parents, State.CANCELLED, now, tallies)

@@ -66,6 +66,10 @@ CREATE TABLE walq_edges (
 );
 CREATE INDEX walq_edges_child ON walq_edges (child, parent);
 
+-- Parents that were given a dependent in a caller's transaction, and may have ended without seeing it.
+CREATE TABLE walq_rechecks (parent bigint NOT NULL);
+CREATE INDEX walq_rechecks_parent ON walq_rechecks (parent);
+
 CREATE TABLE walq_lanes (
     id bigserial PRIMARY KEY,
     queue text COLLATE "C" NOT NULL,
@@ -87,6 +91,7 @@ CREATE INDEX walq_lanes_keyed ON walq_lanes (queue, task, group_name, not_before
 CREATE INDEX walq_lanes_closed ON walq_lanes (not_before) WHERE not_before > 0;
 
 -- Producers only append here, so a long transaction of theirs holds no lane against the workers.
+-- A negative job has left its lane.
 CREATE TABLE walq_arrivals (
     queue text COLLATE "C" NOT NULL,
     group_name text COLLATE "C" NOT NULL,
@@ -100,7 +105,8 @@ CREATE TABLE walq_arrivals (
 CREATE INDEX walq_arrivals_job ON walq_arrivals (job);
 
 -- Counting a group's running jobs and then claiming is safe only under this lock; SKIP LOCKED is not enough.
-CREATE FUNCTION walq_lock_lanes() RETURNS void LANGUAGE plpgsql AS $$
+-- Returns the lanes that jobs have left, for the caller to refresh.
+CREATE FUNCTION walq_lock_lanes() RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock('walq_lanes'::regclass::oid::integer, 0);
     WITH arrived AS (DELETE FROM walq_arrivals WHERE job > 0 RETURNING *)
@@ -121,6 +127,9 @@ BEGIN
             THEN excluded.tie ELSE l.tie END,
         group_limit = CASE WHEN excluded.limit_from > l.limit_from THEN excluded.group_limit ELSE l.group_limit END,
         limit_from = greatest(l.limit_from, excluded.limit_from);
+    RETURN QUERY WITH departed AS (DELETE FROM walq_arrivals WHERE job < 0 RETURNING *)
+    SELECT (SELECT l.id FROM walq_lanes AS l WHERE l.group_name = d.group_name AND l.queue = d.queue
+        AND l.rate_key = d.rate_key AND l.task = d.task) FROM departed AS d;
 END
 $$;
 
