@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .chaos import checker, database, driver, history, ledger
+from .chaos import checker, database, driver, history, ledger, mix
 from .chaos.ledger import Ending, Kind, Task
 
 LEASE = 3.0
@@ -33,6 +33,17 @@ def execute(self, execute=Run.execute):
 
 Run.execute = execute
 """
+HANDING_BACK_FINISHED_JOBS = """
+from unittest import mock
+from walq.storage.records import Outcome, State
+from walq.worker import recovery
+
+def settle_dead(*arguments, settle=recovery.settle_dead):
+    with mock.patch.object(recovery, "_completed", lambda cell, *_: Outcome(cell.id, cell.token, State.PENDING)):
+        settle(*arguments)
+
+recovery.settle_dead = settle_dead
+"""
 
 
 @pytest.mark.parametrize(
@@ -45,6 +56,13 @@ Run.execute = execute
             "result",
             "lost: result n=[^,]* completed, .* unended",
             id="completing before running",
+        ),
+        pytest.param(
+            HANDING_BACK_FINISHED_JOBS,
+            "kill_worker",
+            "bulk",
+            r"repeat: no fault explains .* plain.* done', .* done'",
+            id="handing back finished jobs",
         ),
     ],
 )
@@ -91,15 +109,15 @@ class Story:
         self.now += seconds
         return self
 
-    def offer(self, task, n=1, answer=Kind.ACK):
+    def offer(self, task, n=1, answer=Kind.ACK, key=0):
         self.task = task
-        return self.note(Kind.OFFER, task, n, value=n).note(answer, task, n, value=n)
+        return self.note(Kind.OFFER, task, n, key, n).note(answer, task, n, value=n)
 
     def start(self, pid, n=1, attempt=1):
         return self.note(Kind.START, self.task, n, attempt, n, pid)
 
-    def end(self, pid, n=1, ending=Ending.DONE):
-        return self.note(Kind.END, self.task, n, ending, pid=pid)
+    def end(self, pid, n=1, ending=Ending.DONE, thread=0):
+        return self.note(Kind.END, self.task, n, ending, thread, pid)
 
     def run(self, pid, n=1):
         return self.start(pid, n).end(pid, n)
@@ -110,7 +128,8 @@ class Story:
     def fault(self, kind, pid=1):
         return self.note(kind, pid=pid)
 
-    def final(self, state, result=0):
+    def final(self, state, result=0, attempts=0, crashes=0, waited=0.0):
+        self.note(Kind.SPENT, self.task, 1, attempts, waited, crashes)
         return self.note(Kind.FINAL, self.task, 1, ledger.STATES.index(state), 1, result)
 
     def effect(self):
@@ -121,8 +140,9 @@ class Story:
             self.note(Kind.START, Task.cron, n, 1, job_id, A).note(Kind.END, Task.cron, n, Ending.DONE, pid=A)
         return self
 
-    def violations(self, remote=False):
-        return {found.kind for found in checker.check(history.read(b"".join(self.records), LEASE, remote))}
+    def violations(self, remote=False, expected=()):
+        past = history.read(b"".join(self.records), LEASE, remote)
+        return {found.kind for found in checker.check(past, expected=expected)}
 
 
 def caught(story, task=Task.plain, seconds=LEASE, stopped=A):
@@ -139,9 +159,9 @@ def crowd(story, task, pids):
     return story
 
 
-def burst(story, starts):
+def burst(story, starts, gap=0.0):
     for n in range(1, starts + 1):
-        story.done(Task.rated, n)
+        story.done(Task.rated, n).wait(gap)
     return story
 
 
@@ -160,7 +180,46 @@ def outage(story, seconds):
     return story.done(Task.plain).fault(Kind.OUTAGE).wait(seconds).fault(Kind.RESTORED).run(B)
 
 
+def two_done(story, thread=0):
+    """The first is on the scoreboard for sure, unless it ran on another thread."""
+    return story.offer(Task.plain).start(A).end(A, thread=thread).done(Task.plain, 2)
+
+
+def turned_away(story, seconds):
+    story.done(Task.unique).wait(seconds)
+    return story.note(Kind.OFFER, Task.unique, 2, value=2).note(Kind.DUPLICATE, Task.unique, 2, value=1)
+
+
+def cancelled(story, seconds):
+    return story.offer(Task.slow).note(Kind.CANCELLED, Task.slow, 1).wait(seconds).run(A)
+
+
+def crashing(story, times):
+    story.offer(Task.crashes)
+    for pid in range(50, 50 + times):
+        story.note(Kind.BOOT, n=20, detail=1, pid=pid).start(pid).fault(Kind.KILL, pid)
+    return story.final("failed", crashes=ledger.MAX_CRASHES)
+
+
+def spooled(story):
+    return story.note(Kind.OFFER, Task.spooled, 1).note(Kind.ACK, Task.spooled, 1)
+
+
 SOUND = {
+    "a finished job lost with the tree": lambda s: two_done(s).note(Kind.KILL, detail=True, pid=TREE).run(B),
+    "a keeper that cannot write": lambda s: (
+        two_done(s).fault(Kind.OUTAGE).fault(Kind.KILL, TREE).fault(Kind.RESTORED).run(B)
+    ),
+    "the last on its thread": lambda s: two_done(s, thread=7).fault(Kind.KILL, A).run(B),
+    "turned away before the outcome is stored": lambda s: turned_away(s, 0.5),
+    "a steady rate": lambda s: burst(s, 100, ledger.RATE_WINDOW / ledger.RATE),
+    "expired in time": lambda s: s.offer(Task.perishable).final("expired", waited=ledger.TTL),
+    "lost before its first line": lambda s: s.offer(Task.perishable).fault(Kind.KILL, C).wait(LEASE).run(A),
+    "claimed before its cancel": lambda s: cancelled(s, 0.05),
+    "crashes up to the limit": lambda s: crashing(s, ledger.MAX_CRASHES),
+    "charged for dying alone": lambda s: (
+        s.offer(Task.plain).start(A).fault(Kind.KILL, A).run(B).final("completed", attempts=1, crashes=1)
+    ),
     "a job that runs once": lambda s: s.done(Task.plain).final("completed"),
     "a retry": lambda s: s.offer(Task.flaky).start(A).end(A, ending=Ending.RAISED).start(B, attempt=2).end(B),
     "a repeat after a kill": lambda s: s.offer(Task.plain).start(A).fault(Kind.KILL, A).run(B),
@@ -199,6 +258,8 @@ BROKEN = {
     "no fault": ("repeat", lambda s: s.done(Task.plain).run(B)),
     "another's kill": ("repeat", lambda s: s.done(Task.plain).fault(Kind.KILL, C).run(B)),
     "a kill long after the end": ("repeat", lambda s: s.done(Task.plain).wait(5).fault(Kind.KILL, A).run(B)),
+    "finished before its worker's kill": ("repeat", lambda s: two_done(s).fault(Kind.KILL, A).run(B)),
+    "finished before its supervisor's kill": ("repeat", lambda s: two_done(s).fault(Kind.KILL, TREE).run(B)),
     "a lock on a local file": ("repeat", lambda s: outage(s, 2 * LEASE)),
     "charged for a kill": (
         "repeat",
@@ -215,13 +276,37 @@ BROKEN = {
     "written twice, even after a stop": ("effects", lambda s: caught(s, Task.transfer).effect().effect()),
     "a job without its row": ("effects", lambda s: s.done(Task.ordered)),
     "a row without its job": ("effects", lambda s: s.done(Task.transfer).effect()),
-    "before its parent": ("order", lambda s: s.offer(Task.parent).done(Task.child).done(Task.parent)),
+    "before its parent": ("order", lambda s: s.offer(Task.parent).offer(Task.child, key=1).run(A).done(Task.parent)),
+    "before its second parent": (
+        "order",
+        lambda s: s.done(Task.parent).offer(Task.child, key=2).run(A).done(Task.parent, 2),
+    ),
     "before its time": ("delay", lambda s: s.done(Task.delayed)),
     "after its cancel": (
         "cancel",
         lambda s: s.offer(Task.delayed).note(Kind.CANCELLED, Task.delayed, 1).wait(1).run(A),
     ),
     "after its ttl": ("ttl", lambda s: s.offer(Task.perishable).wait(5).run(A)),
+    "long after a kill": ("ttl", lambda s: s.offer(Task.perishable).fault(Kind.KILL, C).wait(60).run(A)),
+    "a kill after its ttl": ("ttl", lambda s: s.offer(Task.perishable).wait(5).fault(Kind.KILL, C).run(A)),
+    "expired at once": ("ttl", lambda s: s.offer(Task.perishable).final("expired")),
+    "begun long after its cancel": ("cancel", lambda s: cancelled(s, 60)),
+    "a leaked key": ("unique", lambda s: turned_away(s, 100)),
+    "a result that is gone": ("fencing", lambda s: s.done(Task.result)),
+    "steadily too fast": ("rate", lambda s: burst(s, 100, ledger.RATE_WINDOW / 13)),
+    "crashes past the limit": ("max_crashes", lambda s: crashing(s, 20)),
+    "timed out without a run": ("lost", lambda s: s.offer(Task.hangs).final("failed", attempts=2)),
+    "an attempt too many": ("attempts", lambda s: s.done(Task.plain).final("completed", attempts=2)),
+    "a crash without a death": ("crashes", lambda s: s.done(Task.plain).final("completed", crashes=1)),
+    "charged beside a neighbour": (
+        "crashes",
+        lambda s: s.offer(Task.plain).start(A).start(A, 2).fault(Kind.KILL, A).run(B).final("completed", crashes=1),
+    ),
+    "a file that became no job": ("lost", spooled),
+    "a file that became two jobs": (
+        "twice stored",
+        lambda s: spooled(s).note(Kind.START, Task.spooled, 1, 1, 5, A).note(Kind.START, Task.spooled, 1, 1, 6, B),
+    ),
 }
 
 
@@ -234,6 +319,13 @@ def test_a_sound_ledger_passes(name):
 def test_a_violation_is_named(name):
     kind, tell = BROKEN[name]
     assert kind in tell(Story()).violations()
+
+
+def test_a_planned_feature_must_have_run():
+    expected = mix.expected(("bulk", "crashes"), seconds=20)
+    assert expected == {Task.plain, *ledger.PERIODS}
+    assert Story().violations(expected=expected) == {"untried"}
+    assert Story().done(Task.plain).violations(expected=[Task.plain]) == set()
 
 
 def test_only_a_long_outage_of_a_server_explains_a_repeat():

@@ -17,22 +17,31 @@ class Violation(NamedTuple):
     detail: str
 
 
-def check(history, excused=None):
-    """Every violation. `excused` counts the repeats and overlaps that faults explain."""
+def check(history, excused=None, expected=()):
+    """Every violation. `excused` counts the repeats and overlaps that faults explain.
+
+    `expected` are the tasks without which the run would prove less than it was planned to.
+    """
     excused, found, by_task = Counter() if excused is None else excused, [], defaultdict(list)
     for job in history.jobs.values():
         by_task[job.task].append(job)
         found += _fate(job)
+        if job.state:
+            found += _charges(history, job)
         if len(job.runs) > 1:
             found += _crowding("overlap", [(job, run) for run in job.runs], 1, excused)
             found += _repeats(history, job, excused)
+    for task in expected:
+        accepted = (job for job in by_task[task] if job.answer == Kind.ACK or task in ledger.PERIODS)
+        if not any(job.runs or job.state == "expired" for job in accepted):
+            found.append(Violation("untried", f"no {task.name} job was accepted and run"))
     found += _whole_calls(history)
     for runs in _runs_by_key(history, Task.grouped):
         found += _crowding("group", runs, ledger.GROUP_LIMIT, excused)
     for runs in _runs_by_key(history, Task.rated):
         found += _rate(runs)
     for task in (Task.unique, Task.kept):
-        found += _unique(by_task[task])
+        found += _unique(history, by_task[task])
     for task, period in ledger.PERIODS.items():
         found += _schedule(by_task[task], period)
     for task, rule in _RULES:
@@ -47,7 +56,7 @@ def _succeeded(job):
 
 
 def _exists(job):
-    return bool(job and (job.id or job.runs))
+    return bool(job and (job.id or job.runs or job.answer == Kind.ACK))
 
 
 def _fate(job):
@@ -69,13 +78,39 @@ def _ended_rightly(job):
     if job.state == "expired":
         return job.task == Task.perishable and not job.runs
     if ledger.must_fail(job.task, job.n):
-        # A timeout may strike before the handler's first line.
-        tried = job.task == Task.hangs or any(run.attempt == ledger.ATTEMPTS.get(job.task, 1) for run in job.runs)
+        last = ledger.ATTEMPTS.get(job.task, 1)
+        # A stop may let a timeout strike before the handler's first line.
+        tried = any(run.attempt == last or job.task == Task.hangs for run in job.runs)
         return job.state == "failed" and tried
     if job.task in ledger.PERIODS and job.state in ledger.STATES[:4]:
         return True  # It fired after the driver saw the queue empty.
     # Retention deletes completed jobs. A transaction completes its job, even if the handler gets no further.
     return job.state in ("completed", "") and (_succeeded(job) or (job.task == Task.transfer and job.effects > 0))
+
+
+def _charges(history, job):
+    """A job pays for what its runs did, and for nothing else."""
+    if job.state == "failed" and job.task != Task.crashes:
+        fair = job.attempts == ledger.ATTEMPTS.get(job.task, 1)
+    else:
+        # A transaction that finds the database busy time after time pays in the end.
+        costly = (Ending.RAISED, Ending.PUT_OFF) if job.task == Task.transfer else (Ending.RAISED,)
+        failures = sum(run.ending in costly for run in job.runs)
+        fair = job.attempts <= failures + (job.state in ("running", "completed"))
+    if not fair:
+        yield Violation("attempts", f"charged {job.attempts}: {job}")
+    if job.crashes and job.crashes > (most := _possible_crashes(history, job)):
+        yield Violation("crashes", f"charged {job.crashes}, where faults explain {most}: {job}")
+
+
+def _possible_crashes(history, job):
+    """A job is charged only for a death in which it ran alone, perhaps short of its first line."""
+    cut_short = [run for run, successor in pairwise(job.runs) if history.explains(run, successor)]
+    until = job.runs[-1].calm if job.runs else NEVER
+    if job.state != "completed" or job.task == Task.transfer:
+        cut_short, until = [*cut_short, *job.runs[-1:]], NEVER
+    seen = sum(bool(run.end) or len(run.process.open) == 1 for run in cut_short)
+    return seen + sum(not (worker and worker.open) for _, worker in history.lost(job.offered_calm - LATENCY, until))
 
 
 def _whole_calls(history):
@@ -126,21 +161,25 @@ def _runs_by_key(history, task):
 
 
 def _rate(runs):
-    """A start that is noted as its worker wakes may have been made before the stop, so its time is unknown."""
-    recent = deque(maxlen=ledger.RATE)
+    """Each start is a window or more after the RATE-th before it. These bounds add up, and the slack does not.
+
+    A start that is noted as its worker wakes may have been made before the stop, so its time is unknown.
+    """
+    recent = deque([-NEVER] * ledger.RATE, maxlen=ledger.RATE)
     for job, run in runs:
         if not run.just_woken:
-            if len(recent) == ledger.RATE and run.at - recent[0] < ledger.RATE_WINDOW - LATENCY:
-                yield Violation("rate", f"{ledger.RATE + 1} starts in {run.at - recent[0]:.3f} s, the last {job}")
-            recent.append(run.at)
+            earliest = recent[0] + ledger.RATE_WINDOW - _CLOCKS
+            if early := run.at < earliest - LATENCY:
+                yield Violation("rate", f"began {earliest - run.at:.3f} s before the rate allowed: {job}")
+            recent.append(run.at if early else max(run.at, earliest))
 
 
-def _unique(jobs):
+def _unique(history, jobs):
     """A job surely holds its key from the first sign of it to the end of its last sound run, or for good if kept."""
-    spans, keys = [], {job.id: job.key for job in jobs if job.id}
+    spans, stored = [], {job.id: job for job in jobs if job.id}
     for job in jobs:
-        if job.holder and keys.get(job.holder) != job.key:
-            yield Violation("unique", f"turned away for job {job.holder}, which never had its key: {job}")
+        if job.holder and (why := _not_holding(history, stored.get(job.holder), job)):
+            yield Violation("unique", f"turned away for job {job.holder}, which {why}: {job}")
         first = min([job.answered if job.answer == Kind.ACK else NEVER, *(run.start for run in job.runs)])
         last = max((run.until for run in job.runs if run.lapses_at == NEVER), default=0)
         if first < (last := NEVER if job.task == Task.kept else last):
@@ -152,6 +191,13 @@ def _unique(jobs):
             yield Violation("unique", f"{job} was stored while its key was held by {holder}")
         if last > until:
             holders[job.key] = (last, job)
+
+
+def _not_holding(history, holder, job):
+    if not holder or holder.key != job.key:
+        return "never had its key"
+    ended = max((run.end_calm if run.end else run.process.last_calm for run in holder.runs), default=NEVER)
+    return job.task != Task.kept and ended + history.recovery < job.offered_calm and "had long completed"
 
 
 def _schedule(jobs, period):
@@ -169,14 +215,18 @@ def _effects(history, job):
 
 def _fencing(history, job):
     """The stored result is that of the last run to be given the job."""
+    if _exists(job) and not job.state:
+        return "its result was not kept"
     last = max((index for index, run in enumerate(job.runs) if not run.late), default=0)
     owners = [run.process.pid for run in job.runs[last:] if run.ending == Ending.DONE]
     return job.state == "completed" and job.result not in owners and f"it has the result of pid {job.result}"
 
 
 def _order(history, job):
-    ends = [run.end for run in history.job(Task.parent, job.n).runs if run.ending == Ending.DONE]
-    return job.runs and job.runs[0].start < min(ends, default=NEVER) and "it began before its parent completed"
+    for n in range(job.n, job.n + job.key):
+        ends = [run.end for run in history.job(Task.parent, n).runs if run.ending == Ending.DONE]
+        if job.runs and job.runs[0].start < min(ends, default=NEVER):
+            return f"it began before its parent n={n} completed"
 
 
 def _delay(history, job):
@@ -184,15 +234,34 @@ def _delay(history, job):
 
 
 def _cancel(history, job):
-    in_time = job.cancelled_at < job.offered_at + ledger.DELAY - _CLOCKS
-    return in_time and job.runs and "it ran, though it was cancelled before it was due"
+    """A cancel does not overtake a claim, but the job then starts at once or not at all."""
+    if job.task == Task.delayed and job.runs and job.cancelled_at < job.offered_at + ledger.DELAY - _CLOCKS:
+        return "it ran, though it was cancelled before it was due"
+    latest = job.cancelled_calm + history.recording + LATENCY
+    return any(run.calm > latest for run in job.runs) and "it began long after it was cancelled"
 
 
 def _ttl(history, job):
-    """A job whose worker was lost before the handler's first line may have started, for all walq knows."""
-    if not job.runs or job.runs[0].just_woken or job.runs[0].at <= job.answered_at + ledger.TTL + LATENCY:
+    """A job whose worker was lost before the handler's first line may have started, for all walq knows.
+
+    That takes a loss within its ttl. It keeps its place in the queue, so only further losses can hold it up for long.
+    """
+    if job.state == "expired" and job.waited < ledger.TTL - _CLOCKS:
+        return f"it expired after {job.waited:.3f} s"
+    if not job.runs or (run := job.runs[0]).just_woken or run.at <= job.answered_at + ledger.TTL + LATENCY:
         return None
-    return not history.lost_a_worker(job.offered_at, job.runs[0].at) and "it began after its ttl"
+    began = history.lost(job.offered_calm - history.lease, job.answered_calm + ledger.TTL + LATENCY)
+    return not (began and history.lost(run.calm - history.recovery, run.calm)) and "it began after its ttl"
+
+
+def _max_crashes(history, job):
+    """A job that kills its worker is surely charged, unless another fault gets in before the keeper."""
+    sure = 0
+    for process in (run.process for run in job.runs):
+        near = [blow for blow in process.blows if blow.calm <= process.last_calm + history.recording]
+        sure += len(near) == 1 and not near[0].shared and history.settled(process, near[0])
+    wrong = sure > job.crashes or (job.state == "failed" and job.crashes != ledger.MAX_CRASHES)
+    return wrong and f"it was charged {job.crashes} crashes, and surely caused {sure}"
 
 
 _RULES = [
@@ -202,5 +271,7 @@ _RULES = [
     (Task.child, _order),
     (Task.delayed, _delay),
     (Task.delayed, _cancel),
+    (Task.slow, _cancel),
     (Task.perishable, _ttl),
+    (Task.crashes, _max_crashes),
 ]

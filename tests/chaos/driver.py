@@ -15,11 +15,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import walq
+from walq.maildir import FileQueue
 
 from ..harness import BIN, json_lines, until
 from . import checker, database, faults, history, ledger
 from .ledger import Kind, Task, pack
-from .mix import FEATURES
+from .mix import FEATURES, expected
 from .processes import Program
 
 _GAP = 0.45
@@ -32,12 +33,13 @@ lease = {lease}
 kill_grace = {lease}
 shutdown_timeout = {lease}
 log = {{ level = "warning", format = "json" }}
-retention = {{ completed = {{ count = 20000 }} }}
+retention = {{ completed = {{ count = {kept} }} }}
+spools = [{{ path = "spool", task = "spooled" }}]
 """
 
 
 def _pool(name, concurrency):
-    queues = [name] if name == "bulk" else [name, "default"]
+    queues = [name] if name == "bulk" else [name, "default", ledger.RESULTS]
     return f'[[pools]]\nname = "{name}"\nqueues = {json.dumps(queues)}\nconcurrency = {concurrency}\n'
 
 
@@ -69,7 +71,7 @@ def run(plan, folder):
     with ExitStack() as stack:
         Run(plan, folder, report, stack).perform()
     past = history.read((folder / "ledger").read_bytes(), plan.lease, remote=plan.backend == "postgres")
-    report.violations += checker.check(past, report.excused)
+    report.violations += checker.check(past, report.excused, expected(plan.features, plan.seconds))
     report.jobs, report.runs = sum(bool(job.id) for job in past.jobs.values()), len(past.runs)
     return report
 
@@ -104,7 +106,8 @@ class Run:
     def _start(self):
         plan, config, location = self._plan, self._folder / "queue.toml", self._database.location
         pools = "".join(_pool(*pool) for pool in ledger.POOLS.items())
-        config.write_text(_CONFIG.format(database=json.dumps(location), lease=plan.lease) + pools)
+        kept = max(20_000, int(3 * FEATURES["result"] * plan.seconds))  # More than two producers make.
+        config.write_text(_CONFIG.format(database=json.dumps(location), lease=plan.lease, kept=kept) + pools)
         with walq.Client(location) as client, closing(database.connect(location)) as connection:
             client.schedule(
                 "interval", "interval", walq.Every(ledger.PERIODS[Task.interval], missed="all", overlap=True)
@@ -158,12 +161,14 @@ class Run:
             self._log.write(f"{began:.3f} to {time.monotonic():.3f} {kind} {name}\n")
 
     def _settle(self, client):
-        """With no more faults, the schedules must catch up and the queue must empty, unaided."""
+        """With no more faults, the schedules must catch up and the spool and the queue must empty, unaided."""
         began, deadline = datetime.now(UTC), time.monotonic() + 120
+        spool = self._stack.enter_context(closing(FileQueue(self._folder / "spool")))
 
         def outstanding():
             behind = [schedule for schedule in client.schedules() if (schedule.last_at or began) <= began]
-            return behind + list(itertools.islice(client.jobs(ledger.STATES[:4]), 5))
+            files = [] if spool.is_idle() else ["files in the spool"]
+            return behind + files + list(itertools.islice(client.jobs(ledger.STATES[:4]), 5))
 
         while left := outstanding():
             if time.monotonic() > deadline:
@@ -181,7 +186,9 @@ class Run:
     def _copy_out(self, client):
         def final(job):
             n = job.args.get("n") or job.args.get("item") or ledger.schedule_time(job)
-            return pack(Kind.FINAL, Task[job.task], n, ledger.STATES.index(job.state), job.id, pid=job.result or 0)
+            task, waited = Task[job.task], ((job.finished_at or job.run_at) - job.run_at).total_seconds()
+            state = pack(Kind.FINAL, task, n, ledger.STATES.index(job.state), job.id, pid=job.result or 0)
+            return state + pack(Kind.SPENT, task, n, job.attempts, waited, pid=job.crashes)
 
         self._ledger.write(map(final, client.jobs()))
         with closing(database.connect(self._database.location)) as connection:

@@ -13,11 +13,13 @@ import psutil
 
 from ..harness import alive, until
 from .database import DRIVER_ERRORS, connect, filled
+from .history import RECORDING
 from .ledger import Kind
 
 OF_TREES = {
     "kill_worker": 8,
     "kill_keeper": 4,
+    "kill_spooler": 1,
     "kill_supervisor": 1.5,
     "kill_tree": 1.5,
     "terminate": 1,
@@ -36,6 +38,12 @@ def send(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def _age(process):
+    with suppress(psutil.NoSuchProcess):
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (process.create_time() - psutil.boot_time())
+    return 0
 
 
 class Faults:
@@ -80,12 +88,18 @@ class Faults:
     def kill_keeper(self, tree, chance):
         return self._kill(tree.one("keeper", chance))
 
+    def kill_spooler(self, tree, chance):
+        return self._kill(tree.one("spooler", chance))
+
     def kill_supervisor(self, tree, chance):
-        self._kill([tree.process])
+        """A keeper that is new has yet to record that it answers for the workers, so others take the tree for dead."""
+        kept = any(_age(keeper) > RECORDING for keeper in tree.children("keeper"))
+        self._ledger.note(Kind.KILL, detail=not kept, pid=tree.process.pid)
+        send([tree.process], signal.SIGKILL)
         tree.restart(-signal.SIGKILL)
 
     def kill_tree(self, tree, chance):
-        self._ledger.note(Kind.KILL, pid=tree.process.pid)
+        self._ledger.note(Kind.KILL, detail=True, pid=tree.process.pid)
         tree.kill()
         tree.restart(-signal.SIGKILL)
 

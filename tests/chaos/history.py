@@ -1,5 +1,12 @@
 """From the ledger to jobs, runs and processes, in one pass; and what the faults among them may excuse.
 
+What a kill excuses
+-------------------
+The scoreboard outlives a worker and its supervisor, so their deaths cost only the runs that it does not show as
+completed: those that are open, those that raised, and the last to end on each thread or coroutine, since the ledger
+hears of an end first. Every outcome not yet recorded is at stake only if no keeper gets to store what the scoreboard
+shows: the whole tree dies, or the death falls close to an outage or a long stop.
+
 What a SIGSTOP excuses
 ----------------------
 A lease is renewed six times in its length, so a worker that stands still for two thirds of one may lose it.
@@ -11,8 +18,10 @@ It may still commit no transaction and store no result over its successor's.
 """
 
 import gc
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
 
 from .ledger import RECORD, STATES, Ending, Kind, Task
 
@@ -27,6 +36,19 @@ RECORDING = 1.0
 """The longest that an outcome may go unrecorded, counting only time in which nothing is stopped or out of action."""
 REMOTE_RECORDING = 3.0
 """The same on a server: an outcome may just miss one transaction, and each may wait 1.5 s for a lock."""
+
+
+class Blow(NamedTuple):
+    """A kill, which is never over, or a long stop."""
+
+    effective: float
+    over: float
+    calm: float
+    """The calm time at which it began."""
+    shared: bool = False
+    """It fell on the supervisor."""
+    whole: bool = False
+    """The keeper went too."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +66,10 @@ class Process:
     unseen: int = 0
     """How many runs the last long stop may have caught before their first line."""
     blows: list = field(default_factory=list)
-    """Kills and long stops: the time it took effect, the time it was over, and the calm time at which it began."""
+    ends: int = 0
+    """How many calls of a handler have ended. A batch is one."""
+    last_ends: dict = field(default_factory=dict)
+    """By thread: the number of the last of them."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,10 +78,12 @@ class Run:
     attempt: int
     start: int
     at: float
+    calm: float
     just_woken: bool
     end: int = 0
     end_calm: float = 0.0
     ending: int = 0
+    end_number: int = 0
     lapses_at: float = NEVER
 
     @property
@@ -69,6 +96,13 @@ class Run:
         """It was caught before its first line."""
         return self.lapses_at <= self.at
 
+    @property
+    def marked(self):
+        """The scoreboard surely showed it as completed. No result here is too big for that."""
+        process, number = self.process, self.end_number
+        among_last = number > process.ends - process.concurrency or number in process.last_ends.values()
+        return self.ending == Ending.DONE and not among_last
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -80,14 +114,20 @@ class Job:
     key: int = 0
     call: float = 0.0
     offered_at: float = 0.0
+    offered_calm: float = 0.0
     answer: int = 0
     answered: int = 0
     answered_at: float = NEVER
+    answered_calm: float = NEVER
     holder: int = 0
     cancel_asked: bool = False
     cancelled_at: float = NEVER
+    cancelled_calm: float = NEVER
     state: str = ""
     result: int = 0
+    attempts: int = 0
+    crashes: int = 0
+    waited: float = 0.0
     effects: int = 0
 
     def __str__(self):
@@ -114,10 +154,29 @@ class History:
     outages: list = field(default_factory=list)
     """Those that can cost a repeat: the end, the start, the calm time at the start, and whether the server crashed."""
     losses: list = field(default_factory=list)
-    """The times at which a fault may have cost a worker its claims."""
+    """The calm time at which a fault may have cost a worker its claims, and the worker if it was killed."""
+    troubles: list = field(default_factory=list)
+    """The calm times of outages and long stops, during which a keeper may be unable to write."""
 
-    def lost_a_worker(self, since, until):
-        return bisect_left(self.losses, since - self.lease) < bisect_left(self.losses, until)
+    @property
+    def recording(self):
+        return REMOTE_RECORDING if self.remote else RECORDING
+
+    @property
+    def recovery(self):
+        """The calm time in which an outcome is recorded by its worker, or else its keeper, or else is given up."""
+        return 2 * self.recording + self.lease
+
+    def lost(self, since, until):
+        """The losses between two calm times."""
+        when = itemgetter(0)
+        return self.losses[bisect_left(self.losses, since, key=when) : bisect_right(self.losses, until, key=when)]
+
+    def settled(self, process, kill):
+        """Whether a keeper surely stored what the killed worker's scoreboard showed."""
+        since, until = kill.calm - self.recording, kill.calm + self.recording
+        troubled = bisect_left(self.troubles, since) < bisect_right(self.troubles, until)
+        return not troubled and not any(blow.whole and blow.calm <= until for blow in process.blows)
 
     def job(self, task, n):
         return self.jobs.get(n << 8 | task)
@@ -125,12 +184,15 @@ class History:
     def explains(self, run, successor):
         """The fault, if any, that took the outcome of `run` before it could be recorded."""
         process = run.process
-        recorded_by = (run.end_calm if run.end else process.last_calm) + (
-            REMOTE_RECORDING if self.remote else RECORDING
-        )
-        for effective, over, calm in process.blows:
-            if effective <= successor.at and run.at <= over and calm <= recorded_by:
-                return "a kill" if over == NEVER else "a stop past the lease"
+        recorded_by = (run.end_calm if run.end else process.last_calm) + self.recording
+        for blow in process.blows:
+            if blow.effective <= successor.at and run.at <= blow.over and blow.calm <= recorded_by:
+                if blow.over < NEVER:
+                    return "a stop past the lease"
+                if not run.marked:
+                    return "a kill"
+                if not self.settled(process, blow):
+                    return "a kill that may have lost the scoreboard"
         for index in range(bisect_left(self.outages, (run.at - self.lease,)), len(self.outages)):
             over, began, calm, crashed = self.outages[index]
             if calm > recorded_by or began > successor.at:
@@ -156,7 +218,9 @@ class _Reader:
         self._position, self._now = 0, 0.0
         self._calm = 0.0
         """A clock that stands while any process is stopped, since it may hold a lock, or the database is out."""
-        self._upsets, self._outage_began = 0, (0.0, 0.0)
+        self._upsets, self._upset_began, self._outage_began = 0, 0.0, (0.0, 0.0)
+        self._batch_goes_on = None
+        """The process, thread and position at which the next end of the same batch would be."""
 
     def read(self, data):
         steps, jobs = {kind.value: getattr(self, f"_{kind.name.lower()}") for kind in Kind}, self._history.jobs
@@ -168,14 +232,14 @@ class _Reader:
             if task and (job := jobs.get(key := n << 8 | task)) is None:
                 job = jobs[key] = Job(task, n)
             steps[kind](job if task else n, detail, pid, value)
-        self._history.losses.sort()
+        self._history.losses.sort(key=itemgetter(0))
         return self._history
 
     def _offer(self, job, key, pid, call):
-        job.key, job.call, job.offered_at = key, call, self._now
+        job.key, job.call, job.offered_at, job.offered_calm = key, call, self._now, self._calm
 
     def _answer(self, job, kind):
-        job.answer, job.answered, job.answered_at = kind, self._position, self._now
+        job.answer, job.answered, job.answered_at, job.answered_calm = kind, self._position, self._now, self._calm
 
     def _ack(self, job, _, pid, job_id):
         self._answer(job, Kind.ACK)
@@ -192,14 +256,16 @@ class _Reader:
         job.cancel_asked = True
 
     def _cancelled(self, job, *_):
-        job.cancelled_at = self._now
+        job.cancelled_at, job.cancelled_calm = self._now, self._calm
 
     def _boot(self, supervisor, concurrency, pid, _):
         process = self._processes[pid] = Process(pid, concurrency)
         self._trees.pop(pid, None)  # Process ids come round again.
         killed, workers = self._trees.setdefault(supervisor, ([], []))
         workers.append(process)
-        process.blows += [blow for blow in killed if self._now < blow[0] + 2 * self._history.lease]
+        process.blows += [blow for blow in killed if self._now < blow.effective + 2 * self._history.lease]
+        if process.blows:
+            self._history.losses.append((self._calm, process))
 
     def _alive(self, _, detail, pid, value):
         process = self._processes[pid]
@@ -208,7 +274,7 @@ class _Reader:
 
     def _start(self, job, attempt, pid, job_id):
         process = self._alive(0, 0, pid, 0)
-        run = Run(process, attempt, self._position, self._now, self._now < process.woke_at + LATENCY)
+        run = Run(process, attempt, self._position, self._now, self._calm, self._now < process.woke_at + LATENCY)
         if run.just_woken and process.lapses_at < NEVER:
             _, previous = self._history.runs[-1] if self._history.runs else (None, None)
             same_batch = job.task == Task.batched and previous and process.open and previous.process is process
@@ -221,32 +287,43 @@ class _Reader:
         job.known_as(job_id)
         self._history.runs.append((job, run))
 
-    def _end(self, job, ending, pid, _):
-        if run := self._alive(0, 0, pid, 0).open.pop(job, None):
-            run.end, run.end_calm, run.ending = self._position, self._calm, ending
+    def _end(self, job, ending, pid, thread):
+        process = self._alive(0, 0, pid, 0)
+        process.ends += job.task != Task.batched or self._batch_goes_on != (pid, thread, self._position)
+        process.last_ends[thread] = process.ends
+        if job.task == Task.batched:
+            self._batch_goes_on = (pid, thread, self._position + 1)
+        if run := process.open.pop(job, None):
+            run.end, run.end_calm, run.ending, run.end_number = self._position, self._calm, ending, process.ends
 
-    def _kill(self, _, detail, pid, value):
-        blow = (self._now, NEVER, self._calm)
+    def _kill(self, _, whole, pid, value):
         killed, workers = self._trees.setdefault(pid, ([], []))
-        killed.append(blow)
+        killed.append(blow := Blow(self._now, NEVER, self._calm, bool(workers), bool(whole)))
         for process in workers or filter(None, [self._processes.get(pid)]):
             process.blows.append(blow)
-            self._history.losses.append(self._now)
+            self._history.losses.append((self._calm, process))
+
+    def _upset(self, change):
+        if not self._upsets:
+            self._upset_began = self._now
+        self._upsets += change
+        if not self._upsets and self._now - self._upset_began >= self._history.lease * CUT_OFF:
+            self._history.troubles.append(self._calm)
 
     def _stop(self, _, detail, pid, value):
-        self._upsets += 1
+        self._upset(+1)
         if process := self._processes.get(pid):
             process.stopped_at, process.stopped_calm = self._now, self._calm
 
     def _continue(self, _, detail, pid, value):
-        self._upsets -= 1
+        self._upset(-1)
         if not (process := self._processes.get(pid)) or not process.stopped_at:
             return
         lapses_at = process.stopped_at + self._history.lease * LAPSE
         process.woke_at, process.stopped_at = self._now, 0.0
         if lapses_at <= self._now:
-            process.blows.append((lapses_at, self._now + LATENCY, process.stopped_calm))
-            self._history.losses.append(lapses_at)
+            process.blows.append(Blow(lapses_at, self._now + LATENCY, process.stopped_calm))
+            self._history.losses.append((self._calm, None))
             calls = {Task.batched if job.task == Task.batched else job for job in process.open}
             process.lapses_at, process.unseen = lapses_at, process.concurrency - len(calls)
             for run in process.open.values():
@@ -255,19 +332,23 @@ class _Reader:
             process.lapses_at = NEVER
 
     def _outage(self, *_):
-        self._upsets += 1
+        self._upset(+1)
+        self._history.troubles.append(self._calm)
         self._outage_began = (self._now, self._calm)
 
     def _restored(self, _, crashed, pid, value):
-        self._upsets -= 1
+        self._upset(-1)
         began, calm = self._outage_began
         if self._history.remote and (crashed or self._now - began >= self._history.lease * CUT_OFF):
             self._history.outages.append((self._now, began, calm, bool(crashed)))
-            self._history.losses += [began, self._now]
+            self._history.losses.append((self._calm, None))
 
     def _final(self, job, state, result, job_id):
         job.state, job.result = STATES[state], result
         job.known_as(job_id)
+
+    def _spent(self, job, attempts, crashes, waited):
+        job.attempts, job.crashes, job.waited = attempts, crashes, waited
 
     def _effect(self, job, *_):
         job.effects += 1

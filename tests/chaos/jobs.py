@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+import threading
 import time
 
 import walq
 from walq.errors import Interrupted
 
 from . import ledger
+from .history import LATENCY
 from .ledger import Ending, Kind, Task, pack, shared
 
 
@@ -23,6 +25,10 @@ def _ending(error):
     return Ending.PUT_OFF if isinstance(error, walq.Snooze | walq.DatabaseBusy | walq.LeaseLost) else Ending.RAISED
 
 
+def _end(task, n, ending):
+    return pack(Kind.END, task, n, ending, threading.get_native_id())
+
+
 def noted(**options):
     """Not a context manager, on whose threshold an interruption could land and leave a start with no end."""
 
@@ -35,9 +41,9 @@ def noted(**options):
             try:
                 shared().note(Kind.START, task, n, job.attempt, job.id)
                 result = body(n)
-                shared().note(Kind.END, task, n, Ending.DONE)
+                shared().write([_end(task, n, Ending.DONE)])
             except BaseException as error:
-                shared().note(Kind.END, task, n, _ending(error))
+                shared().write([_end(task, n, _ending(error))])
                 raise
             return result
 
@@ -46,9 +52,9 @@ def noted(**options):
             try:
                 shared().note(Kind.START, task, n, job.attempt, job.id)
                 await body(n)
-                shared().note(Kind.END, task, n, Ending.DONE)
+                shared().write([_end(task, n, Ending.DONE)])
             except BaseException as error:
-                shared().note(Kind.END, task, n, _ending(error))
+                shared().write([_end(task, n, _ending(error))])
                 raise
 
         usual = {"max_crashes": 1000, "max_attempts": ledger.ATTEMPTS.get(task, 1), "backoff": walq.Backoff(0.05, 1)}
@@ -92,7 +98,8 @@ perishable = _idle("perishable", ttl=ledger.TTL)
 delayed = _idle("delayed", delay=ledger.DELAY)
 receipt = _idle("receipt")
 ordered = _idle("ordered")
-hangs = _idle("hangs", 3600, timeout=0.1)
+spooled = _idle("spooled")
+hangs = _idle("hangs", 3600, timeout=LATENCY)
 
 
 @noted()
@@ -100,7 +107,7 @@ async def plain_async(n):
     await asyncio.sleep(0)
 
 
-@noted()
+@noted(queue=ledger.RESULTS)
 def result(n):
     work(0.02)
     return os.getpid()
@@ -118,7 +125,7 @@ def snoozes(n):
         raise walq.Snooze(0.1)
 
 
-@noted(queue="serial", max_crashes=2)
+@noted(queue="serial", max_crashes=ledger.MAX_CRASHES)
 def crashes(n):
     shared().note(Kind.KILL)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -137,4 +144,4 @@ def transfer(n):
 @walq.batch_task(name="batched", size=20, wait=0.1, max_crashes=1000)
 def batched(items: list[int]) -> None:
     shared().write(pack(Kind.START, Task.batched, n, 1) for n in items)
-    shared().write(pack(Kind.END, Task.batched, n, Ending.DONE) for n in items)
+    shared().write(_end(Task.batched, n, Ending.DONE) for n in items)

@@ -19,7 +19,7 @@ Kind = IntEnum(
     [
         # Producers
         "OFFER",  # About to enqueue. detail: the group or key. value: the first n of the call
-        "ACK",  # value: the job's id
+        "ACK",  # value: the job's id, or 0 for a spooled file
         "DUPLICATE",  # value: the holder's id
         "REFUSED",  # Rolled back, or walq said that nothing was written
         "CANCEL",  # About to cancel
@@ -28,15 +28,16 @@ Kind = IntEnum(
         "BOOT",  # detail: its concurrency. n: its supervisor
         "START",  # detail: the attempt. value: the job's id, or 0 in a batch
         "ALIVE",
-        "END",  # detail: an Ending
+        "END",  # detail: an Ending. value: the thread
         # Faults, noted before they begin and after they end
-        "KILL",  # pid: a worker, or a supervisor whose workers die with it
+        "KILL",  # pid: a worker, or a supervisor whose workers die with it. detail: whether its keeper is lost too
         "STOP",
         "CONTINUE",
         "OUTAGE",
         "RESTORED",  # detail: whether the database server crashed
         # The database, once all is over
         "FINAL",  # detail: an index in STATES. pid: the result. value: the job's id
+        "SPENT",  # detail: attempts. pid: crashes. value: the seconds from its due time to its finish
         "EFFECT",
     ],
 )
@@ -44,16 +45,19 @@ Ending = IntEnum("Ending", "DONE RAISED INTERRUPTED PUT_OFF")
 Task = IntEnum(
     "Task",
     "plain plain_async result slow flaky snoozes hangs crashes grouped rated unique kept parent child batched "
-    "interval cron perishable delayed transfer receipt ordered",
+    "interval cron perishable delayed transfer receipt ordered spooled",
 )
 STATES = ("scheduled", "blocked", "pending", "running", "completed", "failed", "cancelled", "expired")
 
 POOLS = {"serial": 1, "threaded": 4, "async": 16, "bulk": 1}
-"""Their concurrency. Each has a queue of its name, and all but the last also share the default queue."""
+"""Their concurrency. Each has a queue of its name, and all but the last also share the default queue and RESULTS."""
+RESULTS = "results"
+"""A queue with so few jobs that retention deletes none."""
 GROUP_LIMIT = 2
 RATE, RATE_WINDOW = 10, 2.0
 TTL = 0.3
 DELAY = 0.5
+MAX_CRASHES = 2
 PERIODS = {Task.interval: 0.25, Task.cron: 1.0}
 ATTEMPTS = {Task.flaky: 3, Task.hangs: 2, Task.transfer: 1000}
 

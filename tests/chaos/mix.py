@@ -1,5 +1,7 @@
 """How often a producer uses each feature. Kept apart from the tasks, which must not be defined in the driver."""
 
+from .ledger import PERIODS, Task
+
 FEATURES = {
     "bulk": 25,
     "awaited": 5,
@@ -7,7 +9,7 @@ FEATURES = {
     "slow": 1,
     "flaky": 5,
     "snoozes": 1,
-    "hangs": 0.5,
+    "hangs": 0.2,
     "crashes": 0.05,
     "grouped": 1,
     "rated": 0.15,
@@ -20,4 +22,15 @@ FEATURES = {
     "cancel": 2,
     "transfer": 10,
     "ordered": 5,
+    "spooled": 5,
 }
+"""Tries per second."""
+_TASKS = {"bulk": "plain", "awaited": "plain_async", "family": "child", "cancel": "slow"}
+_SURE = 40
+"""So many tries by each of two producers that, at a fifth of the pace, the chance of none is one in ten million."""
+
+
+def expected(features, seconds):
+    """The tasks that a run of this length cannot fail to use."""
+    sure = [name for name in features if FEATURES[name] * features.count(name) * seconds >= _SURE]
+    return {Task[_TASKS.get(name, name)] for name in sure} | set(PERIODS)

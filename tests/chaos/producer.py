@@ -8,15 +8,16 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from functools import cached_property
 
 import walq
+from walq.maildir import FileQueue
 
 from . import jobs, ledger
 from .database import DRIVER_ERRORS, connect
 from .ledger import Kind, Task, pack, shared
 from .mix import FEATURES
 
-"""How often a producer tries each, per second."""
 _BACKLOGS = {"serial": 500, "threaded": 1000, "async": 2000, "bulk": 6000}
 
 
@@ -36,7 +37,7 @@ class Producer:
             time.sleep(max(pause - time.monotonic(), 0))
 
     def _offer(self, task, count=1, key=0, n=None, store=walq.enqueue_many, **options):
-        """Returns the first job's n, and that job."""
+        """Returns the first job's n, and the jobs."""
         serials = [n] if n else [next(self._serials) for _ in range(count)]
         source = getattr(jobs, task.name).using(**options)
         prepared = [source.prepare(n) if task == Task.batched else source.prepare(n, key) for n in serials]
@@ -50,7 +51,7 @@ class Producer:
             pack(Kind.DUPLICATE if job.duplicate else Kind.ACK, task, n, value=job.id)
             for n, job in zip(serials, stored, strict=True)
         )
-        return serials[0], stored[0]
+        return serials[0], stored
 
     def bulk(self):
         """Keep each pool's own queue supplied, with no more than can be worked off soon after the run."""
@@ -82,15 +83,29 @@ class Producer:
         # Keys move on long before retention could free one.
         self._offer(Task.kept, key=int(time.monotonic()) % 2**16)
 
+    def perishable(self):
+        """Behind a backlog, all would expire."""
+        self._offer(Task.perishable, priority=self._random.randrange(2))
+
     def batched(self):
         self._offer(Task.batched, self._random.randint(1, 30))
 
     def family(self):
-        n, parent = self._offer(Task.parent)
-        self._offer(Task.child, n=n, after=parent, priority=1)
+        """A child's key is the number of its parents, whose n count up from its own."""
+        n, parents = self._offer(Task.parent, self._random.randint(1, 3))
+        self._offer(Task.child, key=len(parents), n=n, after=parents, priority=1)
+
+    @cached_property
+    def _spool(self):
+        return FileQueue(self._client.config.spools[0].path)
+
+    def spooled(self):
+        shared().note(Kind.OFFER, Task.spooled, n := next(self._serials))
+        self._spool.push({"n": n})
+        shared().note(Kind.ACK, Task.spooled, n)
 
     def cancel(self):
-        n, job = self._offer(task := self._random.choice([Task.slow, Task.delayed]))
+        n, (job,) = self._offer(task := self._random.choice([Task.slow, Task.delayed]))
         time.sleep(self._random.random() / 20)
         shared().note(Kind.CANCEL, task, n)
         if self._client.cancel(job):
