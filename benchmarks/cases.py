@@ -11,10 +11,10 @@ from .systems import System, Workers
 from .trial import Trial
 
 METHOD = (
-    "Each job carries its number and 100 bytes of text, unless the row says otherwise. Drains are timed by the "
-    "handlers, from the first job to the last, with both sides logging warnings only by default; each job must "
-    "run exactly once. The peer may get a shorter backlog than walq, so that its rounds stay short. Sides take turns; "
-    "figures are medians."
+    "Each job carries its number and 100 bytes of text, unless the row says otherwise. A drain is timed from when all "
+    "workers have booted to the end of the last handler, with both sides logging warnings only by default; each job "
+    "must run exactly once. The peer may get a shorter backlog than walq, so that its rounds stay short. Sides take "
+    "turns; figures are medians."
 )
 
 
@@ -105,7 +105,7 @@ CASES = [
     ),
     _cost("latency", "enqueue to start, idle pool", "ms", Target(2, True, "ms"), partial(measures.latency, count=30)),
     _cost("recovery", "killed worker to its job running again", "ms", Target(10, True, "ms"), measures.recovery),
-    _cost("idle-cpu", "CPU, 4 idle workers", "%", _NO_MORE, measures.idle_cpu),
+    _cost("idle-cpu", "CPU, 4 workers idle for a few seconds", "%", _NO_MORE, measures.idle_cpu),
     _cost("idle-memory", "PSS, 4 idle workers", "MB", _NO_MORE, measures.idle_memory),
     _beside("future", "due later, at a higher priority", features.million_future),
     _beside("paused", "in a paused queue", features.million_paused),

@@ -52,6 +52,24 @@ def stats(trial: Trial[Walq]) -> float:
     return seconds
 
 
+def prune_stall(trial: Trial[Walq], count: int) -> float:
+    """Milliseconds for the slowest of the enqueues made while retention deletes the finished jobs."""
+    million_finished(trial, count)
+    system, waits = trial.system, []
+    system.more_config = "retention.completed.count = 0\n"
+    store = system.enqueuer(noop, delay="1d")
+
+    def enqueue_and_look() -> bool:
+        start = time.monotonic()
+        store(0, PAYLOAD)
+        waits.append(time.monotonic() - start)
+        return next(system.client.jobs()).state != "completed"
+
+    with trial.start(_TWO) as running:
+        running.until(enqueue_and_look)
+    return 1000 * max(waits[1:], default=waits[0])
+
+
 def million_pending(trial: Trial[Walq]) -> None:
     trial.system.fill(noop, _bystanders(trial))
 
@@ -65,9 +83,9 @@ def million_paused(trial: Trial[Walq]) -> None:
     trial.system.fill(noop, _bystanders(trial), queue="paused")
 
 
-def million_finished(trial: Trial[Walq]) -> None:
+def million_finished(trial: Trial[Walq], count: int = MILLION) -> None:
     trial.system.more_config = 'retention.completed.count = "unlimited"\n'
-    drain(trial, _TWO, MILLION)
+    drain(trial, _TWO, count)
 
 
 def million_in_full_group(trial: Trial[Walq]) -> None:

@@ -3,6 +3,7 @@
 Workers import this, so it imports almost nothing: their memory is among the things measured.
 """
 
+import fcntl
 import mmap
 import os
 from time import monotonic, sleep
@@ -14,7 +15,7 @@ PAYLOAD = "x" * 100
 class Ledger:
     """For each job number: how often it ran, when it last did, and for `stall` in which process."""
 
-    SIZE = 13 * CAPACITY
+    SIZE = 13 * CAPACITY + 2
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -23,7 +24,14 @@ class Ledger:
         view = memoryview(self.memory)
         self.runs = view[:CAPACITY]
         self.times = view[CAPACITY : 9 * CAPACITY].cast("d")
-        self.pids = view[9 * CAPACITY :].cast("i")
+        self.pids = view[9 * CAPACITY : 13 * CAPACITY].cast("i")
+        self.gate = view[13 * CAPACITY :]
+        """Whether it is shut, and whether a job has come to it."""
+
+    def wait_at_gate(self) -> None:
+        self.gate[1] = True
+        with open(self.path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
 
     def all_ran(self, count: int) -> bool:
         return self.memory.find(b"\0", 0, count) < 0
@@ -41,6 +49,8 @@ def attach(path: str) -> None:
 
 
 def noop(number: int, payload: str) -> None:
+    if ledger.gate[0]:
+        ledger.wait_at_gate()
     ledger.times[number] = monotonic()
     ledger.runs[number] += 1
 

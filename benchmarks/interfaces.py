@@ -94,14 +94,12 @@ def spool_push(trial: Trial[Walq], count: int) -> float:
 
 
 def spool_drain(trial: Trial[Walq], count: int) -> float:
-    """Jobs a second, from files that wait in a spool."""
+    """Jobs a second, from files that wait in a spool, the launch of the workers included."""
     count = trial.scaled(count)
     _push(trial, count)
     trial.system.more_config = f'[[spools]]\npath = "spool"\ntask = "{as_task(noop).name}"\n'
     trial.check_unfinished(0)
-    rate = measures.run_all(trial, _TWO, count)
-    trial.check_unfinished(0)
-    return rate
+    return count / measures.from_launch(trial, count)
 
 
 def dashboard(trial: Trial[Walq], count: int) -> float:

@@ -1,5 +1,6 @@
 """Measurements that any system can be put through. Each takes a trial and returns one number."""
 
+import fcntl
 import math
 import os
 import random
@@ -38,14 +39,40 @@ def drain_filled(trial: Trial[Any], workers: Workers, count: int) -> float:
 
 
 def run_all(trial: Trial[Any], workers: Workers, count: int) -> float:
-    """Jobs a second, from the end of the first handler to the end of the last."""
-    trial.ledger.clear()
-    with trial.start(workers) as running:
-        running.until(lambda: trial.ledger.all_ran(count))
-        running.stop()
+    """Jobs a second, to the end of the last handler. The first jobs wait at a gate until all workers have booted."""
+    ledger = trial.ledger
+    ledger.clear()
+    with open(ledger.path, "rb") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        ledger.gate[:] = b"\1\0"
+        with trial.start(workers) as running:
+            running.until(lambda: ledger.gate[1] and _is_at_rest(running))
+            ledger.gate[0], start = False, time.monotonic()
+            fcntl.flock(gate, fcntl.LOCK_UN)
+            return count / (_finish(trial, running, count) - start)
+
+
+def _is_at_rest(running: Running) -> bool:
+    before = _cpu_seconds(tree := running.tree())
+    time.sleep(0.1)
+    return _cpu_seconds(tree) - before < 0.05
+
+
+def _finish(trial: Trial[Any], running: Running, count: int) -> float:
+    """When the last job ran."""
+    running.until(lambda: trial.ledger.all_ran(count))
+    running.stop()
     trial.check_ran(count)
-    times = trial.ledger.times[:count]
-    return (count - 1) / (max(times) - min(times))
+    return max(trial.ledger.times[:count])
+
+
+def from_launch(trial: Trial[Any], count: int) -> float:
+    """Seconds from launching two workers to the end of the last handler."""
+    start = time.monotonic()
+    with trial.start(Workers(noop, 2)) as running:
+        end = _finish(trial, running, count)
+    trial.check_unfinished(0)
+    return end - start
 
 
 def drain_large(trial: Trial[Any], count: int, size: int) -> float:
@@ -67,12 +94,9 @@ def drain_kept(trial: Trial[Any], handler: Handler, count: int) -> float:
 
 
 def launch(trial: Trial[Any], count: int) -> float:
-    """Seconds from launching the worker command to the end of the last handler."""
     count = trial.scaled(count)
     trial.system.fill(noop, range(count))
-    start = time.monotonic()
-    drain_filled(trial, Workers(noop, 2), count)
-    return max(trial.ledger.times[:count]) - start
+    return from_launch(trial, count)
 
 
 def enqueue(trial: Trial[Any], count: int, size: int = len(PAYLOAD)) -> float:

@@ -60,7 +60,8 @@ _SQLITE = [
     _case("lines-1k", "walq enqueue, 1,000 JSON lines", interfaces.json_lines, 1000),
     _case("lines-1m", "walq enqueue, 1,000,000 JSON lines", interfaces.json_lines, MILLION),
     _case("spool-push", "FileQueue.push into a spool", interfaces.spool_push, 1000),
-    _case("spool-drain", "2 processes, from a spool", interfaces.spool_drain, 3000),
+    _case("spool-drain", "2 processes from a spool, launch included", interfaces.spool_drain, 10_000),
+    _case("prune-1m", "slowest enqueue while 1,000,000 jobs are pruned", features.prune_stall, MILLION, unit="ms"),
     _case("dashboard-1m", "slowest first dashboard page, 1,000,000 jobs", interfaces.dashboard, MILLION, unit="ms"),
 ]
 _DJANGO = [

@@ -26,7 +26,7 @@ class Workers(NamedTuple):
 
 
 class System(ABC):
-    """One queue, with its files in `folder`. Every enqueue and every claim must survive a power cut."""
+    """One queue, with its files in `folder`. Every enqueue and every recorded outcome must survive a power cut."""
 
     distribution: ClassVar[str]
     package: ClassVar[str]

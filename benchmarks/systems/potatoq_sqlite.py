@@ -13,7 +13,7 @@ class PotatoqOnSqlite(System):
     distribution = package = "potatoq"
     settings = (
         "SQLite with durable=True (synchronous=FULL); results ignored; no time limit, no scheduler and no recycling "
-        "of processes; bulk enqueue through group()"
+        "of processes; bulk enqueue through group(); its own polling, which backs off from 2 ms to 50 ms"
     )
 
     def __init__(self, folder: str) -> None:
