@@ -107,6 +107,12 @@ def test_each_attempt_is_a_span_and_only_errors_are_errors(tracing):
     assert event.attributes["exception.message"] == "no" and "in flaky" in event.attributes["exception.stacktrace"]
 
 
+def test_a_result_that_cannot_be_stored_is_an_error(tracing):
+    job = walq.task(name="opaque")(lambda: object()).enqueue()
+    (span,) = tracing.drain()
+    assert (span.status.status_code, span.status.description) == (StatusCode.ERROR, job.refresh().errors[0].cause)
+
+
 def test_timeouts_and_unprintable_errors_are_recorded_and_keep_their_cause(tracing):
     class Unprintable(Exception):
         def __str__(self):

@@ -16,11 +16,11 @@ from .config import STORAGE_FIELDS, Config, load_config
 from .current import running
 from .errors import Conflict, InvalidOption, JobNotFound
 from .job import Job
-from .prepared import Definitions, Prepared, names_of
+from .prepared import Builder, Definitions, Prepared, names_of
 from .schedules import Rule
 from .storage import Settings, Storage, open_storage, storage_behind
 from .storage.protocol import Clock
-from .storage.records import FINISHED, WAITING, NewJob, Selection, State
+from .storage.records import FINISHED, WAITING, Inserted, NewJob, Selection, State
 from .units import Duration, parse_duration
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ States = str | Iterable[str] | None
 _PAGE = 500
 _FRAMEWORKS = {"sqlalchemy": ".contrib.sqlalchemy", "django": ".contrib.django.connections"}
 _IDLE = (*WAITING, *FINISHED)
+_enqueued = events.listeners[events.JobEnqueued]
 
 
 def _checked(name: str, field: Callable[[Any], R], value: object) -> R:
@@ -140,7 +141,18 @@ class Client:
 
     def enqueue(self, task: Prepared[R] | Enqueuer[..., R] | str, /, *args: Any, **kwargs: Any) -> Job[R]:
         """Store one job: a prepared one, or a task or task name followed by its arguments."""
-        return self.enqueue_many((_prepared(task, args, kwargs),))[0]
+        return self._enqueue(_prepared(task, args, kwargs))
+
+    def _enqueue(self, job: Prepared[R]) -> Job[R]:
+        """What `enqueue_many` does for one job, without the cost of its lists."""
+        source = job.source
+        with self._calls:
+            storage = self._joined(source._connection)
+            new = self._builder(source, source, storage)(job.arguments, job.headers)
+            inserted = storage.insert((new,))
+        if inserted.records or _enqueued:
+            return self._announce([new], inserted)[0]
+        return Job(self, inserted.ids[0], new, inserted.at)
 
     def enqueue_many(self, jobs: Iterable[Prepared[R]]) -> list[Job[R]]:
         """Store all of the prepared jobs, or none."""
@@ -151,11 +163,14 @@ class Client:
             storage = self._joined(_source(prepared[0])._connection)
             new = self._build(prepared, storage)
             inserted = storage.insert(new)
+        return self._announce(new, inserted)
+
+    def _announce(self, new: Sequence[NewJob], inserted: Inserted) -> list[Job[Any]]:
         at, duplicates = inserted.at, inserted.duplicates
-        stored: list[Job[R]] = [Job(self, job_id, job, at) for job_id, job in zip(inserted.ids, new, strict=True)]
+        stored: list[Job[Any]] = [Job(self, job_id, job, at) for job_id, job in zip(inserted.ids, new, strict=True)]
         for position, record in inserted.records.items():
             stored[position] = Job(self, record.id, record, at, position in duplicates)
-        if events.listeners[events.JobEnqueued]:
+        if _enqueued:
             for job in stored:
                 if not job.duplicate:
                     events.emit(events.JobEnqueued(job.id, job.task, job.queue))
@@ -165,12 +180,14 @@ class Client:
         new, first, source = [], _source(prepared[0]), None
         for job in prepared:
             if type(job) is not Prepared or job.source is not source:
-                source = _source(job)
-                if source._connection is not first._connection or source._client not in (None, self):
-                    raise InvalidOption("jobs that are enqueued together must share one client and one connection")
-                build = self._definitions.builder(source, storage.catalog)
+                build = self._builder(source := _source(job), first, storage)
             new.append(build(job.arguments, job.headers))
         return new
+
+    def _builder(self, source: Enqueuer[..., Any], first: Enqueuer[..., Any], storage: Storage) -> Builder:
+        if source._connection is not first._connection or source._client not in (None, self):
+            raise InvalidOption("jobs that are enqueued together must share one client and one connection")
+        return self._definitions.builder(source, storage.catalog)
 
     # Reading
 

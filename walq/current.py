@@ -47,6 +47,10 @@ class CurrentJob:
     _progress_at = 0.0
     _connection: Any = None
     _committed = False
+    _locked_out = False
+    """It is waiting for the database, to begin its transaction."""
+    _refusal: Exception | None = None
+    """Why its result cannot be stored."""
 
     def __init__(self, host: Host, job: Claimed, token: int) -> None:
         self._host, self._job, self._token = host, job, token
@@ -127,12 +131,14 @@ class Transaction:
 
     def _begin(self, patience: float = 5.0) -> bool:
         self._open = self._job._host.client.storage.transaction(self._job.id, self._job._token, patience)
+        self._job._locked_out = True
         try:
             self._job._connection = self._open.__enter__()
         except DatabaseBusy:
             if self._job.stopping:
                 raise
             return False
+        self._job._locked_out = False
         return True
 
     def __enter__(self) -> Any:

@@ -77,14 +77,14 @@ class Enqueuer(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job. When this returns it is on disk."""
-        return (self._client or get_client()).enqueue_many((self.prepare(*args, **kwargs),))[0]
+        return (self._client or get_client())._enqueue(self.prepare(*args, **kwargs))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, without blocking the event loop."""
         prepared, client = self.prepare(*args, **kwargs), self._client or get_client()
         if self._connection is not None:  # A driver's connection belongs to the thread that made it.
-            return client.enqueue_many((prepared,))[0]
-        return (await client._off_loop(lambda: client.enqueue_many((prepared,))))[0]
+            return client._enqueue(prepared)
+        return await client._off_loop(lambda: client._enqueue(prepared))
 
     def __repr__(self) -> str:
         return f"<walq task {self.name}>"

@@ -1,8 +1,13 @@
 """Common slips in a handler cost that job, and never the queue."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 import walq
+
+from ..harness import until
 
 
 def test_a_connection_dropped_in_mid_transaction_locks_nobody_out(sqlite_project):
@@ -96,6 +101,30 @@ def test_a_job_that_always_finds_the_database_busy_fails_in_the_end(tmp_path):
             now[0] += 2
         assert [error.kind for error in job.refresh().errors] == ["busy"] * 5 + ["error"]
         assert (job.refresh().state, job.refresh().attempts) == ("failed", 1)
+
+
+def test_a_timeout_spent_waiting_for_the_write_lock_costs_no_attempt(sqlite_project):
+    project = sqlite_project.write("""
+        @walq.task(timeout="1s")
+        def late():
+            note("began")
+            gate("locked")
+            try:
+                with walq.current_job().transaction():
+                    pass
+            except walq.Interrupted:
+                note("interrupted")
+                raise
+    """)
+    project.start().ready()
+    with closing(sqlite3.connect(project.database, timeout=30)) as other:
+        job = project.task("late").enqueue()
+        until(lambda: project.ledger("began"))
+        other.execute("BEGIN IMMEDIATE")
+        project.open_gate("locked")
+        until(lambda: project.ledger("interrupted"))
+    done = project.reaches(job, "completed")
+    assert (done.attempts, [error.kind for error in done.errors]) == (1, ["busy"])
 
 
 def test_a_batch_whose_wrapper_never_awaits_it_is_not_called_complete(client):

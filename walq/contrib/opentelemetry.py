@@ -88,7 +88,7 @@ def _span(job: CurrentJob) -> Iterator[None]:
         _record(span, job, error)
         raise
     else:
-        for failure in job._failed_items.values() if job._failed_items else [None]:
+        for failure in job._failed_items.values() if job._failed_items else [job._refusal]:
             _record(span, job, failure)
     finally:
         context.detach(token)

@@ -137,7 +137,7 @@ class Storage(Protocol):
         """Groups with running or pending jobs, the running ones first."""
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
-        """Failed jobs counted by task and latest cause, the commonest first."""
+        """Failed jobs counted by task and latest cause, numbers and UUIDs aside, the commonest first."""
 
     def tallies(self, since: float, step: int) -> list[Tally]:
         """Ended runs, summed over periods of `step` seconds. Deleting jobs never lowers them."""

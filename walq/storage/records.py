@@ -100,7 +100,7 @@ class Inserted(Struct, frozen=True):
 
 
 class Selection(Struct, frozen=True):
-    """Which jobs to list. Empty parts match everything. `cause` is the whole cause of the latest error."""
+    """Which jobs to list. Empty parts match everything. `cause` is the latest error's, numbers and UUIDs aside."""
 
     states: tuple[State, ...] = ()
     queue: str | None = None

@@ -63,7 +63,7 @@ class Run(CurrentJob):
                 self.thread = _ident()
                 if _wrappers:
                     with self._middleware():
-                        value = self.handler.function(*arguments[0], **arguments[1])
+                        self._encode(value := self.handler.function(*arguments[0], **arguments[1]))
                 else:
                     value = self.handler.function(*arguments[0], **arguments[1])
             finally:
@@ -85,7 +85,7 @@ class Run(CurrentJob):
         try:
             if _wrappers:
                 with self._middleware():
-                    value = await self.handler.function(*arguments[0], **arguments[1])
+                    self._encode(value := await self.handler.function(*arguments[0], **arguments[1]))
             else:
                 value = await self.handler.function(*arguments[0], **arguments[1])
         except BaseException as raised:
@@ -161,19 +161,25 @@ class Run(CurrentJob):
         if error is not None or self._interruption is not None:
             self._conclude(self._outcome_of(error))
             return
-        fits = True
-        if value is not None:
-            try:
-                self.result = self.handler.codec.encode_result(value)
-            except Exception as refused:
-                self._refuse(refused)
-                return
-            fits = host.slot.put_result(cell, self.result)
+        if value is not None and self.result is None and self._refusal is None:
+            self._encode(value)
+        if self._refusal is not None:
+            self._refuse(self._refusal)
+            return
+        fits = self.result is None or host.slot.put_result(cell, self.result)
         self.finished = host.reals[cell + FINISHED] = clock()
         host.words[cell + STATE] = DONE if fits else RECORDING
         if _completed:
             seconds = round(self.finished - self.started, 6)
             events.emit(events.JobCompleted(job.id, job.task, job.queue, job.attempts + 1, seconds))
+
+    def _encode(self, value: Any) -> None:
+        """Done before any middleware ends, so that a trace can show a result that is refused."""
+        try:
+            if value is not None and self._batch is None:
+                self.result = self.handler.codec.encode_result(value)
+        except Exception as refusal:
+            self._refusal = refusal
 
     def _times(self) -> tuple[float, float]:
         now = self._host.client.storage.now()
@@ -191,14 +197,16 @@ class Run(CurrentJob):
         if self._interruption == "timeout":
             trace = policy.describe(error)[1] if error else ""
             failure = Failure(now, self.attempt, "timeout", policy.timeout_cause(options), trace)
-            return policy.charged(self.id, self._token, started, failure, options)
+            outcome = policy.charged(self.id, self._token, started, failure, options)
+            return self._excused_as_busy(outcome) if self._locked_out else outcome
         if error is None or self._interruption is not None or self._host.excuses(error):
             # Storage knows whether the job was cancelled. Any other interruption costs it nothing.
             return Outcome(self.id, self._token, State.PENDING, started, now)
         error = policy.unwrapped(error)
         outcome = policy.raised(self.id, self._token, self.attempt, started, now, error, options)
-        if not isinstance(error, DatabaseBusy):
-            return outcome
+        return self._excused_as_busy(outcome) if isinstance(error, DatabaseBusy) else outcome
+
+    def _excused_as_busy(self, outcome: Outcome) -> Outcome:
         earlier: list[Failure] = []
         if not self._host.client.storage.remote:  # A server that is out of reach is never the job's doing.
             with suppress(StorageError):

@@ -5,25 +5,20 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import starmap
 from typing import Any, Self, TypeVar
-
-import msgspec
 
 from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
-from ..protocol import CLOCK_STEP, KEEPER, Listener, Storage
-from . import changing, inserting, lanes, rates, reading, tallies
+from ..protocol import Listener, Storage
+from . import changing, firing, inserting, rates, reading, roster, tallies
 from .claiming import Claim
 from .database import PATIENCE, Database, Deadlock, Served, Session
 from .settling import RUNNING, settle
 
 T = TypeVar("T")
 
-_SCHEDULE = "name, rule, job, next_at, declared = 1, last_at, last_job, skipped"
 _RECHECK_AGAIN = 0.05
-_read_info = msgspec.json.Decoder(r.WorkerInfo).decode
 
 
 class SqlStorage:
@@ -153,28 +148,11 @@ class SqlStorage:
 
     def register(self, worker: r.WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
         with self._db.write(durable=False) as session:
-            session.run(
-                """INSERT INTO walq_workers (id, beat, seen_at, keeper_pid, info) VALUES (:id, 0, :now, 0, :info)
-                ON CONFLICT (id) DO UPDATE SET beat = walq_workers.beat + 1, info = excluded.info""",
-                id=worker.id,
-                now=self.now(),
-                info=msgspec.json.encode(worker).decode(),
-            )
-            if session.many(
-                """INSERT INTO walq_tasks AS t (name, boot, definition) VALUES (?, ?, ?) ON CONFLICT (name)
-                DO UPDATE SET boot = excluded.boot, definition = excluded.definition
-                WHERE t.boot < excluded.boot OR t.boot > ?""",
-                [(name, boot, definition, self.now() + CLOCK_STEP) for name, definition in sorted(tasks.items())],
-            ):
-                # New code may bring a higher rate.
-                session.lock_lanes()
-                lanes.reopen(session, float("inf"))
-            session.rings.add(KEEPER)
+            roster.register(session, worker, boot, tasks, self.now())
 
     def update_worker(self, worker: r.WorkerInfo) -> None:
         with self._db.write(durable=False) as session:
-            info = msgspec.json.encode(worker).decode()
-            session.run("UPDATE walq_workers SET info = :info WHERE id = :id", id=worker.id, info=info)
+            roster.update(session, worker)
 
     def catalog(self) -> dict[str, str]:
         with self._db.read() as session:
@@ -221,22 +199,15 @@ class SqlStorage:
 
     def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None:
         with self._db.write(patience, durable=False) as session:
-            sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper_pid = :pid WHERE id IN :ids"
-            session.run(sql, ids=workers, now=self.now(), pid=keeper_pid)
+            roster.heartbeat(session, workers, keeper_pid, self.now())
 
     def workers(self) -> list[r.WorkerRecord]:
         with self._db.read() as session:
-            rows = session.rows("SELECT info, beat, seen_at, keeper_pid FROM walq_workers")
-        return [r.WorkerRecord(_read_info(info), *rest) for info, *rest in rows]
+            return roster.workers(session)
 
     def held(self, worker: int) -> list[r.Held]:
         with self._db.read() as session:
-            rows = session.rows(
-                f"""SELECT id, token, queue, task, attempts, crashes, suspect = 1, cancel = 1, started_at, meta
-                FROM {RUNNING} AND worker = :worker""",
-                worker=worker,
-            )
-        return list(starmap(r.Held, rows))
+            return roster.held(session, worker)
 
     def cancelling(self) -> list[tuple[int, int]]:
         with self._db.read() as session:
@@ -246,20 +217,9 @@ class SqlStorage:
         self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
     ) -> dict[int, r.State] | None:
         with self._db.write(durable=False) as session:
-            now, unchanged = self.now(), "" if beat is None else "AND beat = :beat"
-            found = session.run(f"DELETE FROM walq_workers WHERE id = :id {unchanged}", id=worker, beat=beat)
-            if beat is not None and not found:
-                return None
-            known = {(outcome.id, outcome.token) for outcome in outcomes}
-            held = session.rows(f"SELECT id, token FROM {RUNNING} AND worker = :worker", worker=worker)
-            rest = [r.Outcome(*claim, state=r.State.PENDING) for claim in held if claim not in known]  # type: ignore[misc]
-            ended = tallies.Tallies(now)
-            settled = settle(session, r.Report(outcomes=[*outcomes, *rest]), now, ended)
-            if lost and found:
-                ended.add("", "", "worker_lost")
-            ended.write(session)
-            session.rings.update(reading.queues_with(session, r.State.PENDING))
-        self.sync()
+            settled = roster.evict(session, worker, beat, outcomes, lost, self.now())
+        if settled is not None:
+            self.sync()
         return settled
 
     def advance(self) -> float | None:
@@ -295,25 +255,11 @@ class SqlStorage:
 
     def schedules(self) -> list[r.ScheduleRecord]:
         with self._db.read() as session:
-            return list(starmap(r.ScheduleRecord, session.rows(f"SELECT {_SCHEDULE} FROM walq_schedules ORDER BY 1")))
+            return firing.schedules(session)
 
     def save_schedule(self, schedule: r.ScheduleRecord, boot: float) -> None:
         with self._db.write() as session:
-            session.run(
-                """INSERT INTO walq_schedules AS s (name, rule, job, next_at, declared, boot)
-                VALUES (:name, :rule, :job, :next_at, :declared, :boot) ON CONFLICT (name) DO UPDATE
-                SET next_at = CASE WHEN s.rule = excluded.rule THEN s.next_at ELSE excluded.next_at END,
-                    rule = excluded.rule, job = excluded.job, declared = excluded.declared, boot = excluded.boot
-                WHERE s.boot <= excluded.boot OR s.boot > :future OR excluded.declared = 0""",
-                name=schedule.name,
-                rule=schedule.rule,
-                job=schedule.job,
-                next_at=schedule.next_at,
-                declared=int(schedule.declared),
-                boot=boot,
-                future=self.now() + CLOCK_STEP,
-            )
-            session.rings.add(KEEPER)
+            firing.save(session, schedule, boot, self.now())
 
     def delete_schedule(self, name: str) -> bool:
         with self._db.write() as session:
@@ -321,23 +267,4 @@ class SqlStorage:
 
     def fire(self, seen: r.ScheduleRecord, next_at: float, jobs: Sequence[r.NewJob], skipped: int) -> r.Inserted | None:
         with self._db.write() as session:
-            if not session.run(
-                """UPDATE walq_schedules SET next_at = :next_at, skipped = skipped + :skipped
-                WHERE name = :name AND rule = :rule AND next_at = :seen""",
-                name=seen.name,
-                rule=seen.rule,
-                seen=seen.next_at,
-                next_at=next_at,
-                skipped=skipped,
-            ):
-                return None
-            if not jobs:
-                return r.Inserted(self.now(), [])
-            inserted = inserting.insert(session, jobs, self.now())
-            session.run(
-                "UPDATE walq_schedules SET last_at = :at, last_job = :job WHERE name = :name",
-                name=seen.name,
-                at=jobs[-1].placement.due(inserted.at),
-                job=inserted.ids[-1],
-            )
-            return inserted
+            return firing.fire(session, seen, next_at, jobs, skipped, self.now())
