@@ -128,9 +128,9 @@ class Story:
     def fault(self, kind, pid=1):
         return self.note(kind, pid=pid)
 
-    def final(self, state, result=0, attempts=0, crashes=0, waited=0.0):
-        self.note(Kind.SPENT, self.task, 1, attempts, waited, crashes)
-        return self.note(Kind.FINAL, self.task, 1, ledger.STATES.index(state), 1, result)
+    def final(self, state, result=0, attempts=0, crashes=0, waited=0.0, n=1):
+        self.note(Kind.SPENT, self.task, n, attempts, waited, crashes)
+        return self.note(Kind.FINAL, self.task, n, ledger.STATES.index(state), n, result)
 
     def effect(self):
         return self.note(Kind.EFFECT, self.task, 1)
@@ -201,11 +201,32 @@ def crashing(story, times):
     return story.final("failed", crashes=ledger.MAX_CRASHES)
 
 
+def failing(story):
+    for attempt in range(1, ledger.ATTEMPTS[Task.flaky] + 1):
+        story.start(A, 3, attempt).end(A, 3, Ending.RAISED)
+    return story
+
+
+def retried(story):
+    return failing(story.offer(Task.flaky, 3)).note(Kind.RETRY, Task.flaky, 3).note(Kind.RETRIED, Task.flaky, 3)
+
+
+def refreshed(story):
+    return story.note(Kind.OFFER, Task.refresh, 2, value=2).note(Kind.DUPLICATE, Task.refresh, 2, value=1)
+
+
+def paused(story):
+    return story.note(Kind.PAUSED).wait(1).offer(Task.pausable)
+
+
 def spooled(story):
     return story.note(Kind.OFFER, Task.spooled, 1).note(Kind.ACK, Task.spooled, 1)
 
 
 SOUND = {
+    "a manual retry": lambda s: failing(retried(s)).final("failed", attempts=3, n=3),
+    "turned away for a waiting job": lambda s: refreshed(s.offer(Task.refresh)).run(A),
+    "resumed": lambda s: paused(s).note(Kind.RESUME).run(A),
     "a finished job lost with the tree": lambda s: two_done(s).note(Kind.KILL, detail=True, pid=TREE).run(B),
     "a keeper that cannot write": lambda s: (
         two_done(s).fault(Kind.OUTAGE).fault(Kind.KILL, TREE).fault(Kind.RESTORED).run(B)
@@ -302,6 +323,10 @@ BROKEN = {
         "crashes",
         lambda s: s.offer(Task.plain).start(A).start(A, 2).fault(Kind.KILL, A).run(B).final("completed", crashes=1),
     ),
+    "retried in vain": ("retry", retried),
+    "retried once, begun thrice": ("repeat", lambda s: failing(failing(retried(s)))),
+    "turned away for a running job": ("unique", lambda s: refreshed(s.offer(Task.refresh).start(A)).end(A)),
+    "while paused": ("pause", lambda s: paused(s).run(A).note(Kind.RESUME)),
     "a file that became no job": ("lost", spooled),
     "a file that became two jobs": (
         "twice stored",

@@ -1,5 +1,6 @@
 """The guarantees, each checked against a history in time linear in its length."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from itertools import pairwise
 from typing import NamedTuple
@@ -42,6 +43,7 @@ def check(history, excused=None, expected=()):
         found += _rate(runs)
     for task in (Task.unique, Task.kept):
         found += _unique(history, by_task[task])
+    found += _refreshes(by_task[Task.refresh])
     for task, period in ledger.PERIODS.items():
         found += _schedule(by_task[task], period)
     for task, rule in _RULES:
@@ -138,13 +140,16 @@ def _crowding(kind, runs, limit, excused):
 
 
 def _repeats(history, job, excused):
+    retries = job.retries_asked
     for run, successor in pairwise(job.runs):
         failed = run.ending == Ending.RAISED or job.task == Task.hangs
         if failed and run.attempt + 1 == successor.attempt <= ledger.ATTEMPTS.get(job.task, 1):
             continue
         if run.ending == Ending.PUT_OFF and successor.attempt == run.attempt:
             continue
-        if successor.late:
+        if retries and successor.attempt == 1 and run.attempt == ledger.ATTEMPTS[job.task]:
+            retries -= 1
+        elif successor.late:
             excused["repeat after a stop past the lease"] += 1
         elif (successor.attempt <= run.attempt or run.late) and (fault := history.explains(run, successor)):
             excused[f"repeat after {fault}"] += 1
@@ -198,6 +203,15 @@ def _not_holding(history, holder, job):
         return "never had its key"
     ended = max((run.end_calm if run.end else run.process.last_calm for run in holder.runs), default=NEVER)
     return job.task != Task.kept and ended + history.recovery < job.offered_calm and "had long completed"
+
+
+def _refreshes(jobs):
+    """A key that is held only while its job waits turns away no change that the job will not see."""
+    stored = {job.id: job for job in jobs if job.id}
+    for job in jobs:
+        holder = stored.get(job.holder)
+        if job.holder and not (holder and any(run.start > job.offered for run in holder.runs)):
+            yield Violation("unique", f"turned away for job {job.holder}, which was not waiting: {job}")
 
 
 def _schedule(jobs, period):
@@ -264,7 +278,20 @@ def _max_crashes(history, job):
     return wrong and f"it was charged {job.crashes} crashes, and surely caused {sure}"
 
 
+def _retry(history, job):
+    rounds = sum(run.attempt == 1 for run in job.runs)
+    return job.retries and rounds <= job.retries and f"it was retried {job.retries} times, and began {rounds}"
+
+
+def _pause(history, job):
+    """A pause does not overtake a claim, so this is about jobs that were enqueued well after it began."""
+    begun = bisect_left(history.pauses, (job.offered_calm - LATENCY,))
+    return begun and job.runs and job.runs[0].start < history.pauses[begun - 1][1] and "it began while paused"
+
+
 _RULES = [
+    (Task.flaky, _retry),
+    (Task.pausable, _pause),
     (Task.transfer, _effects),
     (Task.ordered, _effects),
     (Task.result, _fencing),

@@ -11,10 +11,12 @@ from contextlib import closing, contextmanager, suppress
 
 import psutil
 
+import walq
+
 from ..harness import alive, until
 from .database import DRIVER_ERRORS, connect, filled
 from .history import RECORDING
-from .ledger import Kind
+from .ledger import Kind, Task
 
 OF_TREES = {
     "kill_worker": 8,
@@ -30,7 +32,7 @@ OF_TREES = {
     "stop_tree": 1.5,
 }
 OF_PRODUCERS = {"kill_producer": 2, "stop_producer": 1}
-OF_DATABASE = {"lock_out": 0.8, "fill_disk": 0.4, "restart_server": 0.3, "crash_server": 0.3}
+OF_DATABASE = {"pause": 0.8, "lock_out": 0.8, "fill_disk": 0.4, "restart_server": 0.3, "crash_server": 0.3}
 WEIGHTS = OF_TREES | OF_PRODUCERS | OF_DATABASE
 
 
@@ -147,6 +149,20 @@ class Faults:
             yield
         finally:
             self._ledger.note(Kind.RESTORED, detail=crash)
+
+    def pause(self, database, chance):
+        """An operator's doing, kept among the faults so that no producer's death can leave it in force."""
+
+        def managed(change):
+            with suppress(walq.StorageError), walq.Client(database.location) as client:
+                change(client, task=Task.pausable.name)
+                return True
+
+        if managed(walq.Client.pause):
+            self._ledger.note(Kind.PAUSED)
+            time.sleep(chance.uniform(1, 2))
+            self._ledger.note(Kind.RESUME)
+        until(lambda: managed(walq.Client.resume), 60, "the task to be resumed")
 
     def lock_out(self, database, chance):
         with self._outage(), suppress(*DRIVER_ERRORS), closing(connect(database.location)) as connection:

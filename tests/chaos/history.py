@@ -113,6 +113,7 @@ class Job:
     other_id: int = 0
     key: int = 0
     call: float = 0.0
+    offered: int = 0
     offered_at: float = 0.0
     offered_calm: float = 0.0
     answer: int = 0
@@ -123,6 +124,8 @@ class Job:
     cancel_asked: bool = False
     cancelled_at: float = NEVER
     cancelled_calm: float = NEVER
+    retries_asked: int = 0
+    retries: int = 0
     state: str = ""
     result: int = 0
     attempts: int = 0
@@ -155,6 +158,8 @@ class History:
     """Those that can cost a repeat: the end, the start, the calm time at the start, and whether the server crashed."""
     losses: list = field(default_factory=list)
     """The calm time at which a fault may have cost a worker its claims, and the worker if it was killed."""
+    pauses: list = field(default_factory=list)
+    """The calm time at which each began, and the position at which it ended."""
     troubles: list = field(default_factory=list)
     """The calm times of outages and long stops, during which a keeper may be unable to write."""
 
@@ -236,7 +241,8 @@ class _Reader:
         return self._history
 
     def _offer(self, job, key, pid, call):
-        job.key, job.call, job.offered_at, job.offered_calm = key, call, self._now, self._calm
+        job.key, job.call = key, call
+        job.offered, job.offered_at, job.offered_calm = self._position, self._now, self._calm
 
     def _answer(self, job, kind):
         job.answer, job.answered, job.answered_at, job.answered_calm = kind, self._position, self._now, self._calm
@@ -257,6 +263,18 @@ class _Reader:
 
     def _cancelled(self, job, *_):
         job.cancelled_at, job.cancelled_calm = self._now, self._calm
+
+    def _retry(self, job, *_):
+        job.retries_asked += 1
+
+    def _retried(self, job, *_):
+        job.retries += 1
+
+    def _paused(self, *_):
+        self._history.pauses.append((self._calm, NEVER))
+
+    def _resume(self, *_):
+        self._history.pauses[-1] = (self._history.pauses[-1][0], self._position)
 
     def _boot(self, supervisor, concurrency, pid, _):
         process = self._processes[pid] = Process(pid, concurrency)

@@ -99,6 +99,8 @@ delayed = _idle("delayed", delay=ledger.DELAY)
 receipt = _idle("receipt")
 ordered = _idle("ordered")
 spooled = _idle("spooled")
+refresh = _idle("refresh", 0.02, unique="{key}", unique_while="waiting", priority=1)
+pausable = _idle("pausable", priority=1)
 hangs = _idle("hangs", 3600, timeout=LATENCY)
 
 

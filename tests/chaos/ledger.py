@@ -24,6 +24,8 @@ Kind = IntEnum(
         "REFUSED",  # Rolled back, or walq said that nothing was written
         "CANCEL",  # About to cancel
         "CANCELLED",
+        "RETRY",  # About to retry a failed job
+        "RETRIED",
         # Workers
         "BOOT",  # detail: its concurrency. n: its supervisor
         "START",  # detail: the attempt. value: the job's id, or 0 in a batch
@@ -35,6 +37,8 @@ Kind = IntEnum(
         "CONTINUE",
         "OUTAGE",
         "RESTORED",  # detail: whether the database server crashed
+        "PAUSED",  # The pausable task, noted once it is paused and before it is resumed
+        "RESUME",
         # The database, once all is over
         "FINAL",  # detail: an index in STATES. pid: the result. value: the job's id
         "SPENT",  # detail: attempts. pid: crashes. value: the seconds from its due time to its finish
@@ -45,7 +49,7 @@ Ending = IntEnum("Ending", "DONE RAISED INTERRUPTED PUT_OFF")
 Task = IntEnum(
     "Task",
     "plain plain_async result slow flaky snoozes hangs crashes grouped rated unique kept parent child batched "
-    "interval cron perishable delayed transfer receipt ordered spooled",
+    "interval cron perishable delayed transfer receipt ordered spooled refresh pausable",
 )
 STATES = ("scheduled", "blocked", "pending", "running", "completed", "failed", "cancelled", "expired")
 

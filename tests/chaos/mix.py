@@ -23,9 +23,12 @@ FEATURES = {
     "transfer": 10,
     "ordered": 5,
     "spooled": 5,
+    "refresh": 5,
+    "pausable": 5,
+    "retry": 0.5,
 }
 """Tries per second."""
-_TASKS = {"bulk": "plain", "awaited": "plain_async", "family": "child", "cancel": "slow"}
+_TASKS = {"bulk": "plain", "awaited": "plain_async", "family": "child", "cancel": "slow", "retry": "flaky"}
 _SURE = 40
 """So many tries by each of two producers that, at a fifth of the pace, the chance of none is one in ten million."""
 

@@ -111,6 +111,12 @@ class Producer:
         if self._client.cancel(job):
             shared().note(Kind.CANCELLED, task, n)
 
+    def retry(self):
+        for job in itertools.islice(self._client.jobs("failed", task="flaky", newest_first=True), 1):
+            shared().note(Kind.RETRY, Task.flaky, job.args["n"])
+            if self._client.retry([job]):
+                shared().note(Kind.RETRIED, Task.flaky, job.args["n"])
+
     def ordered(self):
         """A row and a job in one transaction on the producer's own connection."""
         n, keep = next(self._serials), self._random.random() < 0.7
