@@ -49,10 +49,18 @@ def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: b
     if os.getppid() != parent:
         logs.log.error("the supervisor is gone; handing back its workers' jobs")
         _bury(board)
-        with suppress(StorageError):
-            keeper.settle_dead()
+        _settle(keeper)
     storage.close()
     return 0
+
+
+def _settle(keeper: Keeper) -> None:
+    """No other keeper can read this scoreboard, so it is worth waiting a while for the database."""
+    deadline = clock() + _LAST_RITES
+    while clock() < deadline:
+        with suppress(StorageError):
+            return keeper.settle_dead()
+        time.sleep(0.05)
 
 
 def _bury(board: Board) -> None:

@@ -129,7 +129,7 @@ class Transaction:
     def __init__(self, job: CurrentJob) -> None:
         self._job = job
 
-    def _begin(self, patience: float = 5.0) -> bool:
+    def _begin(self, patience: float = 1.0) -> bool:
         self._open = self._job._host.client.storage.transaction(self._job.id, self._job._token, patience)
         self._job._locked_out = True
         try:

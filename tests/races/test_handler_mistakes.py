@@ -112,9 +112,8 @@ def test_a_timeout_spent_waiting_for_the_write_lock_costs_no_attempt(sqlite_proj
             try:
                 with walq.current_job().transaction():
                     pass
-            except walq.Interrupted:
+            finally:
                 note("interrupted")
-                raise
     """)
     project.start().ready()
     with closing(sqlite3.connect(project.database, timeout=30)) as other:

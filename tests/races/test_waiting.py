@@ -96,3 +96,23 @@ def test_a_ttl_ends_a_job_that_has_not_started_and_spares_one_that_has(project):
     project.reaches(unswept, "expired")
     completed(project, 2)
     assert names(project) == ["twin"]
+
+
+def test_a_job_that_expired_at_its_start_does_not_run_after_its_worker_dies(sqlite_project):
+    project = sqlite_project.write("""
+        from walq.worker.claims import Claims
+
+        def late(self, *arguments, hold=Claims._hold):
+            time.sleep(0.4)
+            return hold(self, *arguments)
+
+        Claims._hold = late
+        Claims.add = lambda self, run: os.kill(os.getpid(), signal.SIGKILL)
+
+        @walq.task(ttl="300ms")
+        def stale():
+            note("ran")
+    """)
+    project.start().ready()
+    project.reaches(project.task("stale").enqueue(), "expired", 10)
+    assert project.ledger("ran") == []

@@ -58,7 +58,7 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     # With no handler running, it may be an outcome that killed the worker as it was being stored.
     recording = not running and not slot.killed
     if recording:
-        running = {(cell.id, cell.token): cell for cell in cells if cell.state == RECORDING}
+        running = {(cell.id, cell.token): cell for cell in cells if cell.state == RECORDING and cell.started}
     held = [job for job in storage.held(slot.worker) if (job.id, job.token) in running] if running else []
     for job in held:
         cell = running[job.id, job.token]
@@ -83,7 +83,7 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     outcomes += [
         Outcome(cell.id, cell.token, State.PENDING, cell.started + epoch)
         for cell in cells
-        if cell.state == RECORDING and cell.id not in decided
+        if cell.state == RECORDING and cell.started and cell.id not in decided
     ]
     lost = slot.killed != Killed.SHUTDOWN and bool(slot.exit_code or running)
     _evict(storage, slot.worker, None, held, outcomes, lost)

@@ -111,10 +111,11 @@ class Run(CurrentJob):
             host.words[cell + STATE] = HELD
             self.outcome = Outcome(job.id, self._token, State.PENDING)
             return None
-        self.started = host.reals[cell + STARTED] = now
+        self.started = now
         if job.ttl is not None and host.client.storage.now() > job.due + job.ttl:
             self._conclude(Outcome(job.id, self._token, State.EXPIRED))
             return None
+        host.reals[cell + STARTED] = now  # Only now, so that an expired job keeps its ttl if this worker dies.
         try:
             arguments = self.handler.decode(job.args)
         except Exception as error:
