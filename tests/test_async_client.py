@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import sqlite3
+import threading
 from contextlib import closing
+from contextvars import ContextVar
 
 import pytest
 
@@ -101,3 +103,55 @@ def test_aenqueue_joins_the_callers_transaction(tmp_path, divide):
             asyncio.run(divide.using(client=client, connection=connection).aenqueue(by))
             end()
         assert [job.args for job in client.jobs()] == [{"by": 2}]
+
+
+def test_coroutines_share_commits_and_each_gets_its_own_job_event_and_error(client, divide, monkeypatch):
+    caller, heard, commits = ContextVar("caller"), {}, []
+    walq.on(walq.events.JobEnqueued)(lambda event: heard.update({event.job_id: caller.get()}))
+    insert, busy, all_asked = client.storage.insert, threading.Semaphore(0), threading.Event()
+
+    def held(_, jobs):
+        busy.release()
+        assert all_asked.wait(30)
+        commits.append(len(jobs))
+        return insert(jobs)
+
+    monkeypatch.setattr(type(client.storage), "insert", held)
+
+    async def enqueue(n):
+        caller.set(n)
+        odd = {50: {"after": [10**9]}, 60: {"unique": "once"}, 61: {"unique": "once"}}
+        return await divide.using(priority=n % 3, group=f"g{n % 5}", **odd.get(n, {})).aenqueue(n)
+
+    async def main():
+        calls = [asyncio.create_task(enqueue(n)) for n in range(600)]
+        await asyncio.sleep(0)
+        assert all(busy.acquire(timeout=30) for _ in range(walq.calls._THREADS))
+        withdrawn = asyncio.create_task(enqueue(600))
+        await asyncio.sleep(0)
+        withdrawn.cancel()
+        await asyncio.wait([withdrawn])
+        all_asked.set()
+        return dict(enumerate(await asyncio.gather(*calls, return_exceptions=True)))
+
+    jobs = asyncio.run(main())
+    assert isinstance(jobs.pop(50), walq.InvalidOption)
+    assert jobs[60].id == jobs[61].id
+    assert jobs.pop(60 if jobs[60].duplicate else 61).duplicate
+    assert {job.id: job.args["by"] for job in client.jobs()} == {job.id: n for n, job in jobs.items()} == heard
+    assert len(commits) <= 10
+
+
+def test_a_shared_commit_that_fails_is_told_to_every_caller(client, divide, monkeypatch):
+    def full(*_):
+        raise walq.StorageError("the disk is full")
+
+    async def many():
+        return await asyncio.gather(*(divide.aenqueue(n) for n in range(300)), return_exceptions=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(client.storage), "insert", full)
+        assert {str(error) for error in asyncio.run(many())} == {"the disk is full"}
+    assert {job.id for job in asyncio.run(many())} == {job.id for job in client.jobs()}
+    client.close()
+    assert {type(error) for error in asyncio.run(many())} == {walq.ClientClosed}

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import wraps
 from itertools import islice
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from . import fields
-from .client import Client
+from .client import Client, as_prepared
 from .errors import ClientClosed, InvalidOption, Overloaded
 from .job import Job
 from .options import checked
+from .prepared import Prepared
+
+if TYPE_CHECKING:
+    from .tasks import Enqueuer
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 def _off_loop(
@@ -24,7 +29,7 @@ def _off_loop(
 ) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R]]:
     @wraps(method)
     async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self._run(lambda: method(self.sync, *args, **kwargs))
+        return await self._run(self.sync._off_loop, lambda: method(self.sync, *args, **kwargs))
 
     return call
 
@@ -46,18 +51,21 @@ class AsyncClient:
     def from_config(cls, path: str | os.PathLike[str], *, max_pending: int = 1024) -> Self:
         return cls(Client.from_config(path), max_pending=max_pending)
 
-    async def _run(self, call: Callable[[], R]) -> R:
+    async def _run(self, call: Callable[[T], Awaitable[R]], given: T) -> R:
         if self._closing:
             raise ClientClosed("this walq client is closed")
         if self._pending >= self._max_pending:
             raise Overloaded(f"{self._max_pending} calls are already pending; use enqueue_many, or raise max_pending")
         self._pending += 1
         try:
-            return await self.sync._off_loop(call)
+            return await call(given)
         finally:
             self._pending -= 1
 
-    enqueue = _off_loop(Client.enqueue)
+    async def enqueue(self, task: Prepared[R] | Enqueuer[..., R] | str, /, *args: Any, **kwargs: Any) -> Job[R]:
+        """`Client.enqueue`. Calls made at about the same time share a commit."""
+        return await self._run(self.sync._aenqueue, as_prepared(task, args, kwargs))
+
     enqueue_many = _off_loop(Client.enqueue_many)
     get = _off_loop(Client.get)
     stats = _off_loop(Client.stats)
@@ -77,7 +85,7 @@ class AsyncClient:
     async def jobs(self, *args: Any, **filters: Any) -> AsyncIterator[Job[Any]]:
         """`Client.jobs`, for `async for`."""
         found = self.sync.jobs(*args, **filters)
-        while page := await self._run(lambda: list(islice(found, 32))):
+        while page := await self._run(self.sync._off_loop, lambda: list(islice(found, 32))):
             for job in page:
                 yield job
 

@@ -15,6 +15,7 @@ from .calls import Calls
 from .config import STORAGE_FIELDS, Config, load_config
 from .current import running
 from .errors import Conflict, InvalidOption, JobNotFound
+from .gathering import Gathering, can_share
 from .job import Job
 from .prepared import Builder, Definitions, Prepared, names_of
 from .schedules import Rule
@@ -78,6 +79,7 @@ class Client:
         settings = Settings(self.config.durability, self.config.initialization, clock)
         self._definitions = Definitions(self.config.tasks)
         self._calls = Calls()
+        self._gathering = Gathering(self._calls)
         self._connection: Any = None
         self.storage: Storage
         if isinstance(database, Config):
@@ -141,7 +143,7 @@ class Client:
 
     def enqueue(self, task: Prepared[R] | Enqueuer[..., R] | str, /, *args: Any, **kwargs: Any) -> Job[R]:
         """Store one job: a prepared one, or a task or task name followed by its arguments."""
-        return self._enqueue(_prepared(task, args, kwargs))
+        return self._enqueue(as_prepared(task, args, kwargs))
 
     def _enqueue(self, job: Prepared[R]) -> Job[R]:
         """What `enqueue_many` does for one job, without the cost of its lists."""
@@ -153,6 +155,18 @@ class Client:
         if inserted.records or _enqueued:
             return self._announce([new], inserted)[0]
         return Job(self, inserted.ids[0], new, inserted.at)
+
+    async def _aenqueue(self, job: Prepared[R]) -> Job[R]:
+        import asyncio
+
+        source = job.source
+        if source._connection is not None:  # A driver's connection belongs to the thread that made it.
+            return self._enqueue(job)
+        if source._task and self._open_connection() is None:  # Without its task, building a job reads the database.
+            new = self._builder(source, source, self.storage)(job.arguments, job.headers)
+            if can_share(new):
+                return await asyncio.wrap_future(self._gathering.add(new, self.storage, self._announce))
+        return await self._off_loop(lambda: self._enqueue(job))
 
     def enqueue_many(self, jobs: Iterable[Prepared[R]]) -> list[Job[R]]:
         """Store all of the prepared jobs, or none."""
@@ -330,7 +344,7 @@ class Client:
             raise InvalidOption(f'schedule: expected walq.Cron("…") or walq.Every("…"), not {rule!r:.60}')
         with self._calls:
             storage = self._joined()
-            (new,) = self._build([msgspec.structs.replace(_prepared(job, (), {}), headers=None)], storage)
+            (new,) = self._build([msgspec.structs.replace(as_prepared(job, (), {}), headers=None)], storage)
             if new.placement.after or new.placement.run_at is not None:
                 raise InvalidOption("schedule: a scheduled job cannot have after or run_at")
             storage.save_schedule(rule.record(_checked("name", fields.name, name), new, storage.now(), False), 0.0)
@@ -374,7 +388,9 @@ def _source(job: object) -> Enqueuer[..., Any]:
     return job.source
 
 
-def _prepared(task: Prepared[R] | Enqueuer[..., R] | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared[R]:
+def as_prepared(
+    task: Prepared[R] | Enqueuer[..., R] | str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Prepared[R]:
     from .tasks import Enqueuer, ref
 
     if isinstance(task, Prepared) and not (args or kwargs):

@@ -81,10 +81,7 @@ class Enqueuer(Generic[P, R]):
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, without blocking the event loop."""
-        prepared, client = self.prepare(*args, **kwargs), self._client or get_client()
-        if self._connection is not None:  # A driver's connection belongs to the thread that made it.
-            return client._enqueue(prepared)
-        return await client._off_loop(lambda: client._enqueue(prepared))
+        return await (self._client or get_client())._aenqueue(self.prepare(*args, **kwargs))
 
     def __repr__(self) -> str:
         return f"<walq task {self.name}>"
