@@ -15,7 +15,6 @@ from .calls import Calls
 from .config import STORAGE_FIELDS, Config, load_config
 from .current import running
 from .errors import Conflict, InvalidOption, JobNotFound
-from .gathering import Gathering, can_share
 from .job import Job
 from .prepared import Builder, Definitions, Prepared, names_of
 from .schedules import Rule
@@ -25,6 +24,7 @@ from .storage.records import FINISHED, WAITING, Inserted, NewJob, Selection, Sta
 from .units import Duration, parse_duration
 
 if TYPE_CHECKING:
+    from .gathering import Gathering
     from .tasks import Enqueuer
 
 R = TypeVar("R")
@@ -79,7 +79,7 @@ class Client:
         settings = Settings(self.config.durability, self.config.initialization, clock)
         self._definitions = Definitions(self.config.tasks)
         self._calls = Calls()
-        self._gathering = Gathering(self._calls)
+        self._gathering: Gathering | None = None
         self._connection: Any = None
         self.storage: Storage
         if isinstance(database, Config):
@@ -157,15 +157,18 @@ class Client:
         return Job(self, inserted.ids[0], new, inserted.at)
 
     async def _aenqueue(self, job: Prepared[R]) -> Job[R]:
-        import asyncio
+        from . import gathering  # Loads asyncio.
 
         source = job.source
         if source._connection is not None:  # A driver's connection belongs to the thread that made it.
             return self._enqueue(job)
         if source._task and self._open_connection() is None:  # Without its task, building a job reads the database.
             new = self._builder(source, source, self.storage)(job.arguments, job.headers)
-            if can_share(new):
-                return await asyncio.wrap_future(self._gathering.add(new, self.storage, self._announce))
+            if gathering.can_share(new):
+                if not (stored := self._gathering and self._gathering.join(new)):
+                    self._gathering = fresh = gathering.Gathering(new, self._calls, self.storage, self._announce)
+                    stored = fresh.first
+                return await stored
         return await self._off_loop(lambda: self._enqueue(job))
 
     def enqueue_many(self, jobs: Iterable[Prepared[R]]) -> list[Job[R]]:

@@ -1,24 +1,18 @@
 """One commit for the jobs that many coroutines enqueue at once. Nothing waits for company: a lone job goes alone."""
 
-from __future__ import annotations
-
-import os
-from collections import deque
+import asyncio
+import threading
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Context, copy_context
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from contextvars import copy_context
+from typing import Any
 
 from .calls import Calls
 from .job import Job
 from .storage import Storage
 from .storage.records import Inserted, NewJob
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
 Announce = Callable[[list[NewJob], Inserted], list[Job[Any]]]
+_Stored = list[tuple["asyncio.Future[Job[Any]]", Job[Any]]]
 
 _MAX_JOBS = 256
 _MAX_ARGUMENTS = 65_536
@@ -30,38 +24,42 @@ def can_share(job: NewJob) -> bool:
 
 
 class Gathering:
-    """Every job asks for a thread, and a thread takes all that wait. A forked child leaves its parent's jobs alone."""
+    """The jobs of one commit. Others on the same event loop may join until a thread has come for them."""
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
-        self._waiting: dict[int, deque[tuple[NewJob, Context, Future[Job[Any]]]]] = {}
+    def __init__(self, job: NewJob, calls: Calls, storage: Storage, announce: Announce) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._lock, self._open = threading.Lock(), True
+        self.first: asyncio.Future[Job[Any]] = self._loop.create_future()
+        self._waiting = [(job, copy_context(), self.first)]
+        asyncio.wrap_future(calls.submit(lambda: self._store(storage, announce))).add_done_callback(self._answer)
 
-    def add(self, job: NewJob, storage: Storage, announce: Announce) -> Future[Job[Any]]:
-        from concurrent.futures import Future
+    def join(self, job: NewJob) -> "asyncio.Future[Job[Any]] | None":
+        if self._loop is not asyncio.get_running_loop():
+            return None
+        with self._lock:
+            if not self._open or len(self._waiting) == _MAX_JOBS:
+                return None
+            self._waiting.append((job, copy_context(), answer := self._loop.create_future()))
+        return answer
 
-        stored: Future[Job[Any]] = Future()
-        with self._calls:
-            self._waiting.setdefault(os.getpid(), deque()).append((job, copy_context(), stored))
-        try:
-            self._calls.submit(partial(self._store, storage, announce))
-        except Exception:
-            if stored.cancel():  # Or else an earlier job's thread has taken it.
-                raise
-        return stored
+    def _store(self, storage: Storage, announce: Announce) -> _Stored:
+        with self._lock:
+            self._open = False
+        if not (wanted := [entry for entry in self._waiting if not entry[2].cancelled()]):
+            return []
+        inserted = storage.insert([job for job, _, _ in wanted])
+        return [
+            (answer, context.run(announce, [job], Inserted(inserted.at, [job_id]))[0])
+            for (job, context, answer), job_id in zip(wanted, inserted.ids, strict=True)
+        ]
 
-    def _store(self, storage: Storage, announce: Announce) -> None:
-        waiting, taken = self._waiting[os.getpid()], []
-        with suppress(IndexError):
-            for _ in range(_MAX_JOBS):
-                if (entry := waiting.popleft())[2].set_running_or_notify_cancel():
-                    taken.append(entry)
-        if not taken:
+    def _answer(self, commit: "asyncio.Future[_Stored]") -> None:
+        waiting, self._waiting = self._waiting, []
+        if error := commit.exception():
+            for _, _, answer in waiting:
+                if not answer.cancelled():
+                    answer.set_exception(error)
             return
-        try:
-            inserted = storage.insert([job for job, _, _ in taken])
-            for (job, context, stored), job_id in zip(taken, inserted.ids, strict=True):
-                stored.set_result(context.run(announce, [job], Inserted(inserted.at, [job_id]))[0])
-        except BaseException as error:
-            for _, _, stored in taken:
-                if not stored.done():
-                    stored.set_exception(error)
+        for answer, job in commit.result():
+            if not answer.cancelled():
+                answer.set_result(job)

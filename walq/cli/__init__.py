@@ -1,5 +1,7 @@
 """The `walq` command. Each verb is a function of that name, in a module that is imported only when it is asked for."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -97,6 +99,7 @@ def walq(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Collecting what typer loads, only to exit, takes a fifth of a short command.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
