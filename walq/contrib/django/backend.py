@@ -77,8 +77,10 @@ class WalqBackend(BaseTaskBackend):
 
         def store() -> None:
             job = client.enqueue(prepared)
-            results.update(result, results.values_of(results.from_job(task, job)) | {"task": task})
-            if not job.duplicate:
+            if job.duplicate:
+                results.update(result, results.values_of(results.from_job(task, job)) | {"task": task})
+            else:
+                results.update(result, {"id": results.result_id(job), "enqueued_at": results.local(job.enqueued_at)})
                 signals.task_enqueued.send(type(self), task_result=result)
 
         if results.TICKET in headers:
