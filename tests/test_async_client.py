@@ -105,9 +105,8 @@ def test_aenqueue_joins_the_callers_transaction(tmp_path, divide):
         assert [job.args for job in client.jobs()] == [{"by": 2}]
 
 
-def test_coroutines_share_commits_and_each_gets_its_own_job_event_and_error(client, divide, monkeypatch):
-    caller, heard, commits = ContextVar("caller"), {}, []
-    walq.on(walq.events.JobEnqueued)(lambda event: heard.update({event.job_id: caller.get()}))
+def test_coroutines_share_commits_and_each_gets_its_own_job_or_error(client, divide, monkeypatch):
+    commits = []
     insert, busy, all_asked = client.storage.insert, threading.Semaphore(0), threading.Event()
 
     def held(_, jobs):
@@ -119,7 +118,6 @@ def test_coroutines_share_commits_and_each_gets_its_own_job_event_and_error(clie
     monkeypatch.setattr(type(client.storage), "insert", held)
 
     async def enqueue(n):
-        caller.set(n)
         odd = {50: {"after": [10**9]}, 60: {"unique": "once"}, 61: {"unique": "once"}}
         return await divide.using(priority=n % 3, group=f"g{n % 5}", **odd.get(n, {})).aenqueue(n)
 
@@ -138,8 +136,25 @@ def test_coroutines_share_commits_and_each_gets_its_own_job_event_and_error(clie
     assert isinstance(jobs.pop(50), walq.InvalidOption)
     assert jobs[60].id == jobs[61].id
     assert jobs.pop(60 if jobs[60].duplicate else 61).duplicate
-    assert {job.id: job.args["by"] for job in client.jobs()} == {job.id: n for n, job in jobs.items()} == heard
-    assert len(commits) <= 10
+    assert {job.id: job.args["by"] for job in client.jobs()} == {job.id: n for n, job in jobs.items()}
+    assert len(commits) <= 4 + 3 + 3, "one for each thread, the rest by 256, and three that go alone"
+
+
+def test_listeners_hear_each_coroutines_job_in_its_context_and_off_the_loop(client, divide):
+    caller, heard = ContextVar("caller"), {}
+
+    @walq.on(walq.events.JobEnqueued)
+    def hear(event):
+        heard[event.job_id] = (caller.get(), threading.current_thread() is threading.main_thread())
+
+    async def enqueue(n):
+        caller.set(n)
+        return await divide.aenqueue(n)
+
+    async def main():
+        return await asyncio.gather(*map(enqueue, range(20)))
+
+    assert {job.id: (n, False) for n, job in enumerate(asyncio.run(main()))} == heard
 
 
 def test_a_shared_commit_that_fails_is_told_to_every_caller(client, divide, monkeypatch):

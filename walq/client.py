@@ -162,13 +162,15 @@ class Client:
         source = job.source
         if source._connection is not None:  # A driver's connection belongs to the thread that made it.
             return self._enqueue(job)
-        if source._task and self._open_connection() is None:  # Without its task, building a job reads the database.
+        # Building a job without its task reads the database, and a listener may block: neither suits the loop.
+        if source._task and not _enqueued and self._open_connection() is None:
             new = self._builder(source, source, self.storage)(job.arguments, job.headers)
             if gathering.can_share(new):
                 if not (stored := self._gathering and self._gathering.join(new)):
-                    self._gathering = fresh = gathering.Gathering(new, self._calls, self.storage, self._announce)
+                    self._gathering = fresh = gathering.Gathering(new, self._calls, self.storage)
                     stored = fresh.first
-                return await stored
+                job_id, at = await stored
+                return Job(self, job_id, new, at)
         return await self._off_loop(lambda: self._enqueue(job))
 
     def enqueue_many(self, jobs: Iterable[Prepared[R]]) -> list[Job[R]]:

@@ -1,18 +1,14 @@
 """One commit for the jobs that many coroutines enqueue at once. Nothing waits for company: a lone job goes alone."""
 
+from __future__ import annotations
+
 import asyncio
+import os
 import threading
-from collections.abc import Callable
-from contextvars import copy_context
-from typing import Any
 
 from .calls import Calls
-from .job import Job
 from .storage import Storage
 from .storage.records import Inserted, NewJob
-
-Announce = Callable[[list[NewJob], Inserted], list[Job[Any]]]
-_Stored = list[tuple["asyncio.Future[Job[Any]]", Job[Any]]]
 
 _MAX_JOBS = 256
 _MAX_ARGUMENTS = 65_536
@@ -24,42 +20,37 @@ def can_share(job: NewJob) -> bool:
 
 
 class Gathering:
-    """The jobs of one commit. Others on the same event loop may join until a thread has come for them."""
+    """The jobs of one commit, each answered with its id and time. Others may join until a thread has come for them."""
 
-    def __init__(self, job: NewJob, calls: Calls, storage: Storage, announce: Announce) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, job: NewJob, calls: Calls, storage: Storage) -> None:
+        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
         self._lock, self._open = threading.Lock(), True
-        self.first: asyncio.Future[Job[Any]] = self._loop.create_future()
-        self._waiting = [(job, copy_context(), self.first)]
-        asyncio.wrap_future(calls.submit(lambda: self._store(storage, announce))).add_done_callback(self._answer)
+        self.first: asyncio.Future[tuple[int, float]] = self._loop.create_future()
+        self._waiting = [(job, self.first)]
+        asyncio.wrap_future(calls.submit(lambda: self._store(storage))).add_done_callback(self._answer)
 
-    def join(self, job: NewJob) -> "asyncio.Future[Job[Any]] | None":
-        if self._loop is not asyncio.get_running_loop():
+    def join(self, job: NewJob) -> asyncio.Future[tuple[int, float]] | None:
+        if self._loop is not asyncio.get_running_loop() or self._pid != os.getpid():
             return None
         with self._lock:
             if not self._open or len(self._waiting) == _MAX_JOBS:
                 return None
-            self._waiting.append((job, copy_context(), answer := self._loop.create_future()))
+            self._waiting.append((job, answer := self._loop.create_future()))
         return answer
 
-    def _store(self, storage: Storage, announce: Announce) -> _Stored:
+    def _store(self, storage: Storage) -> Inserted:
         with self._lock:
             self._open = False
-        if not (wanted := [entry for entry in self._waiting if not entry[2].cancelled()]):
-            return []
-        inserted = storage.insert([job for job, _, _ in wanted])
-        return [
-            (answer, context.run(announce, [job], Inserted(inserted.at, [job_id]))[0])
-            for (job, context, answer), job_id in zip(wanted, inserted.ids, strict=True)
-        ]
+        self._waiting = [(job, answer) for job, answer in self._waiting if not answer.cancelled()]
+        return storage.insert([job for job, _ in self._waiting]) if self._waiting else Inserted(0.0, [])
 
-    def _answer(self, commit: "asyncio.Future[_Stored]") -> None:
+    def _answer(self, commit: asyncio.Future[Inserted]) -> None:
         waiting, self._waiting = self._waiting, []
-        if error := commit.exception():
-            for _, _, answer in waiting:
-                if not answer.cancelled():
-                    answer.set_exception(error)
-            return
-        for answer, job in commit.result():
-            if not answer.cancelled():
-                answer.set_result(job)
+        error = commit.exception()
+        for position, (_, answer) in enumerate(waiting):
+            if answer.cancelled():
+                continue
+            if error:
+                answer.set_exception(error)
+            else:
+                answer.set_result((commit.result().ids[position], commit.result().at))
