@@ -23,6 +23,7 @@ from .trial import Invalid, Running, Trial
 
 IDLE_WORKERS = 4
 RERUN_PATIENCE = 1.5
+BOOT_PATIENCE = 10.0
 
 
 def drain(trial: Trial[Any], workers: Workers, count: int) -> float:
@@ -46,7 +47,8 @@ def run_all(trial: Trial[Any], workers: Workers, count: int) -> float:
         fcntl.flock(gate, fcntl.LOCK_EX)
         ledger.gate[:] = b"\1\0"
         with trial.start(workers) as running:
-            running.until(lambda: ledger.gate[1] and _is_at_rest(running))
+            running.until(lambda: ledger.gate[1])
+            running.within(BOOT_PATIENCE, lambda: _is_at_rest(running))  # Many workers that poll never rest.
             ledger.gate[0], start = False, time.monotonic()
             fcntl.flock(gate, fcntl.LOCK_UN)
             return count / (_finish(trial, running, count) - start)
