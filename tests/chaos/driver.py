@@ -123,7 +123,8 @@ class Run:
             return self._stack.enter_context(closing(started))
 
         def produce():
-            return [sys.executable, "-m", "tests.chaos.producer", str(next(numbers)), str(plan.seed), *plan.features]
+            arguments = map(str, (next(numbers), plan.seed, plan.seconds))
+            return [sys.executable, "-m", "tests.chaos.producer", *arguments, *plan.features]
 
         self._trees = [program(f"supervisor-{n}", lambda: [BIN / "walq-supervise", "--config", config]) for n in "ab"]
         self._producers = [program(f"producer-{n}", produce) for n in "ab"]

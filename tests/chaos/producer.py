@@ -1,4 +1,4 @@
-"""A producer: `python -m tests.chaos.producer NUMBER SEED FEATURE…`. It enqueues until it gets SIGTERM."""
+"""A producer: `python -m tests.chaos.producer NUMBER SEED SECONDS FEATURE…`. It enqueues until it gets SIGTERM."""
 
 import asyncio
 import itertools
@@ -19,13 +19,18 @@ from .ledger import Kind, Task, pack, shared
 from .mix import FEATURES
 
 _BACKLOGS = {"serial": 500, "threaded": 1000, "async": 2000, "bulk": 6000}
+_MOST_BULK = 1_500_000
+"""For each producer, over a run of any length: the checker needs a kilobyte of memory for every job."""
+_BURST = 5.0
+"""The seconds' worth of that allowance that is spent at once, so that a long run too has spells at full speed."""
 
 
 class Producer:
-    def __init__(self, number, seed):
+    def __init__(self, number, seed, seconds):
         self._random, self._client = random.Random(f"{seed}/{number}"), walq.get_client()
         self._serials = itertools.count(number << 32)
         self._pending, self._counted = Counter(), 0.0
+        self._burst, self._burst_ends, self._allowed = _MOST_BULK * _BURST / seconds, 0.0, 0.0
 
     def run(self, features, stopped):
         weights = [FEATURES[name] for name in features]
@@ -59,9 +64,12 @@ class Producer:
             queues = self._client.stats().queues
             self._pending = Counter({name: queue.counts.get("pending", 0) for name, queue in queues.items()})
             self._counted = time.monotonic()
+        if time.monotonic() > self._burst_ends:
+            self._burst_ends, self._allowed = time.monotonic() + _BURST, self._burst
         (pool,) = self._random.choices(list(_BACKLOGS), list(_BACKLOGS.values()))
-        if self._pending[pool] < _BACKLOGS[pool]:
+        if self._allowed > 0 and self._pending[pool] < _BACKLOGS[pool]:
             self._pending[pool] += (count := self._random.randint(1, _BACKLOGS[pool] // 5))
+            self._allowed -= count
             self._offer(Task.plain_async if pool == "async" else Task.plain, count, queue=pool)
 
     def awaited(self):
@@ -131,4 +139,4 @@ class Producer:
 if __name__ == "__main__":
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    Producer(int(sys.argv[1]), sys.argv[2]).run(sys.argv[3:], lambda: signals)
+    Producer(int(sys.argv[1]), sys.argv[2], float(sys.argv[3])).run(sys.argv[4:], lambda: signals)
