@@ -1,17 +1,24 @@
 """A proxy between two Unix sockets that can go silent, as a network does when its packets vanish."""
 
 import asyncio
+import re
 import shutil
 import tempfile
 import threading
 from contextlib import suppress
 
+IN_PIPELINE = {"execute": rb"E\0\0\0\t\0{5}(?!S)", "flush": rb"H\0\0\0\x04"}
+"""Messages after which a server waits for more: an Execute that no Sync follows, and a Flush."""
+
 
 class StallingProxy:
-    """Stands in for a cluster's socket. With `lose`, the next answer that holds those bytes ends its connection."""
+    """Stands in for a cluster's socket. With `lose`, the next answer that holds those bytes ends its connection.
+
+    With `stall_after`, it goes silent once a client has sent something that matches, and unsets it.
+    """
 
     def __init__(self, cluster):
-        self._cluster, self.lose = cluster, None
+        self._cluster, self.lose, self.stall_after = cluster, None, None
         self._folder = tempfile.mkdtemp(prefix="walq-proxy-")
         self._loop = asyncio.new_event_loop()
         self._flowing, self._closed = asyncio.Event(), asyncio.Event()
@@ -56,6 +63,11 @@ class StallingProxy:
                     if answers and self.lose and self.lose in data:
                         self.lose = None
                         break
+                    if not answers and self.stall_after and (sent := re.search(self.stall_after, data)):
+                        writer.write(data[: sent.end()])
+                        data, self.stall_after = data[sent.end() :], None
+                        self._flowing.clear()
+                        await self._flowing.wait()
                     writer.write(data)
             await self._flowing.wait()  # Not even a hang-up gets through a stall.
         finally:

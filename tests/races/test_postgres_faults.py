@@ -5,13 +5,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import psycopg
 import pytest
 
 import walq
 
 from .. import postgres
 from ..harness import Project, alive, until
-from .stalling import StallingProxy
+from .stalling import IN_PIPELINE, StallingProxy
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed, enqueue_range, held
 
 SHELL = """
@@ -29,6 +30,11 @@ def is_running(pid):
         return open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+"""
+ECHO = """
+@walq.task
+def echo(n: int) -> int:
+    return n
 """
 
 
@@ -121,6 +127,27 @@ def test_a_host_that_is_cut_off_stops_its_jobs_before_others_take_them_and_later
     runs = Counter(line["n"] for line in project.ledger("ran"))
     assert runs.keys() == set(range(3100)) and max(runs.values()) <= 2
     assert_uncharged(project.client.jobs())
+    assert cut_off.stop() == 0
+
+
+@pytest.mark.parametrize("message", IN_PIPELINE)
+def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(direct, proxy, message):
+    project = direct.write(BASIC + ECHO, 'processes = 1\nlease = "2s"')
+    cut_off = start_behind(proxy, project, 'processes = 1\nlease = "2s"')
+    with psycopg.connect(project.database) as application, application.pipeline():
+        (backend,) = application.execute("SELECT pg_backend_pid() FROM walq_meta LIMIT 1").fetchone()
+        proxy.stall_after = IN_PIPELINE[message]
+        enqueue_range(project, "echo", range(200))
+        until(lambda: not proxy.stall_after, what="a pipeline")
+        other = project.start().ready()
+
+        completed(project, 200, timeout=30)
+        assert application.execute("SELECT pg_backend_pid()").fetchone() == (backend,)
+
+    proxy.resume()
+    assert other.stop() == 0
+    project.reaches(project.task("echo").enqueue(n=200), "completed")
+    assert sorted(job.result for job in project.client.jobs()) == list(range(201))
     assert cut_off.stop() == 0
 
 

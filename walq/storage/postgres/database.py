@@ -1,7 +1,7 @@
 """Transactions on walq's own PostgreSQL connections. Settings are local to each, which suits a pooler."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -15,9 +15,9 @@ from .bell import CHANNEL, NotifyListener, Ringer, notify
 from .borrowed import BorrowedDatabase, LentSession
 from .dialect import SETTINGS
 from .server import Server
-from .session import PostgresSession, translate
+from .session import BRIEF_IDLING, END_ABANDONED, LONG_IDLING, PostgresSession, translate
 
-# A handler's transaction may idle for any time, so only the network can tell that its host is gone, locks and all.
+# Where no idle timer runs, as for a handler or in a long transfer, only the network can tell that a host is gone.
 _WATCH_HOST = "".join(
     f"SET LOCAL tcp_{setting}; "
     for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
@@ -97,7 +97,7 @@ class PostgresDatabase(Served):
     @contextmanager
     def _transaction(self, begin: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         with self._session(patience, lent) as session:
-            session.script(begin)
+            session.script(begin + _WATCH_HOST)
             try:
                 yield session
             except BaseException as cause:
@@ -123,7 +123,7 @@ class PostgresDatabase(Served):
 
     @contextmanager
     def _writing(self, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
-        lazy = "SET LOCAL synchronous_commit = off" if self._lazy else ""
+        lazy = "SET LOCAL synchronous_commit = off; " if self._lazy else ""
         with self._transaction(_BEGIN + settings + lazy, patience, lent) as session:
             yield session
             with self._committing(session):
@@ -135,16 +135,25 @@ class PostgresDatabase(Served):
             yield session
             session.script("COMMIT")
 
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]:
+    @contextmanager
+    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
         # Every commit is synced: a claim that a restart of the server undid would leave its job with two owners.
         # The idle timeout frees the locks of a host that is cut off in mid-transaction.
+        may_idle = LONG_IDLING if durable else BRIEF_IDLING
         waits = f"SET LOCAL lock_timeout = {int(max(patience, 1.5) * 1000)}; "
-        waits += f"SET LOCAL idle_in_transaction_session_timeout = '{60 if durable else 5}s'; "
-        return self._writing(SETTINGS + waits, patience)
+        waits += f"SET LOCAL idle_in_transaction_session_timeout = '{may_idle}s'; "
+        with self._writing(SETTINGS + waits, patience) as session:
+            session.may_idle = may_idle
+            yield session
+
+    def end_abandoned(self, patience: float) -> None:
+        # A role that may not end its own sessions must still renew its leases.
+        with self._session(patience) as session, suppress(StorageError):
+            session.run(END_ABANDONED)
 
     @contextmanager
     def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
-        with self._writing(_WATCH_HOST, patience, lent=True) as session:
+        with self._writing("", patience, lent=True) as session:
             connection, raised = session.connection, None
             factories = connection.row_factory, connection.cursor_factory
             try:

@@ -27,6 +27,14 @@ _PASSING = ("08", "40", "55P03", "53300", "57P", "25P03")
 # A bad value, a broken constraint, something too large.
 _BAD_DATA = ("22", "23", "54")
 
+BRIEF_IDLING, LONG_IDLING = 5, 60
+"""The seconds for which a worker's transaction may wait for its next statement, and a producer's."""
+_MAY_IDLE = "-- walq may idle for "
+END_ABANDONED = f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user AND wait_event = 'ClientRead'
+    AND query_start + CAST(substring(query FROM '^{_MAY_IDLE}([0-9]+ s)') AS interval) < now()"""
+"""Inside a pipeline the server runs no idle timer, even if it shows as idle, so each statement gives the limit."""
+
 
 def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOption:
     code, text = error.sqlstate or "", " ".join(str(error).split())
@@ -60,6 +68,9 @@ def _insert_many(same: tuple[str, ...], each: tuple[str, ...]) -> str:
 
 
 class PostgresSession:
+    may_idle = 0
+    """One of the limits above. An application's or a handler's transaction has none."""
+
     def __init__(self, connection: Connection, location: str) -> None:
         self.connection, self._location = connection, location
         self.rings: set[str] = set()
@@ -95,12 +106,14 @@ class PostgresSession:
         try:
             if len(rows) == 1:
                 self._cursor.execute(rewrite(sql)[0], rows[0])
-            elif len(rows) > _FEW and (plain := _PLAIN_INSERT.fullmatch(sql)):
+            # Nothing shows whether a COPY is slow or abandoned, so a worker uses none.
+            elif len(rows) > _FEW and self.may_idle != BRIEF_IDLING and (plain := _PLAIN_INSERT.fullmatch(sql)):
                 with self._cursor.copy(f"COPY {plain[1]} FROM STDIN") as copy:
                     for row in rows:
                         copy.write_row(row)
             else:
-                self._cursor.executemany(rewrite(sql)[0], rows)
+                limit = f"{_MAY_IDLE}{self.may_idle} s\n" if self.may_idle else ""
+                self._cursor.executemany(limit + rewrite(sql)[0], rows)
         except psycopg.Error as error:
             raise translate(error, self._location) from error
         return self._cursor.rowcount

@@ -88,6 +88,10 @@ class Served(ABC):
     def last_settled_id(self) -> int:
         """`last_id`, once no open transaction has written a job. Raises DatabaseBusy if one stays open."""
 
+    @abstractmethod
+    def end_abandoned(self, patience: float) -> None:
+        """Roll back walq's own transactions whose process has gone silent, where the server would not by itself."""
+
 
 class Database(Protocol):
     location: str

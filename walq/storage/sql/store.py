@@ -198,6 +198,8 @@ class SqlStorage:
         return self._db.changed()
 
     def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None:
+        if isinstance(self._db, Served):
+            self._db.end_abandoned(patience)
         with self._db.write(patience, durable=False) as session:
             roster.heartbeat(session, workers, keeper_pid, self.now())
 
