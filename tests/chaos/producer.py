@@ -19,6 +19,8 @@ from .ledger import Kind, Task, pack, shared
 from .mix import FEATURES
 
 _BACKLOGS = {"serial": 500, "threaded": 1000, "async": 2000, "bulk": 6000}
+_SHARED_BACKLOG = 2000
+"""Of the default queue. Faults can slow it to less than the mix offers, and the excess would pile up without end."""
 _MOST_BULK = 1_500_000
 """For each producer, over a run of any length: the checker needs a kilobyte of memory for every job."""
 _BURST = 5.0
@@ -37,8 +39,9 @@ class Producer:
         while not stopped():
             (name,) = self._random.choices(features, weights)
             pause = time.monotonic() + 1 / sum(weights)
-            with suppress(walq.StorageError, *DRIVER_ERRORS):
-                getattr(self, name)() if hasattr(self, name) else self._offer(Task[name])
+            if name == "bulk" or self._pending["default"] < _SHARED_BACKLOG:
+                with suppress(walq.StorageError, *DRIVER_ERRORS):
+                    getattr(self, name)() if hasattr(self, name) else self._offer(Task[name])
             time.sleep(max(pause - time.monotonic(), 0))
 
     def _offer(self, task, count=1, key=0, n=None, store=walq.enqueue_many, **options):
