@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
@@ -149,6 +150,28 @@ def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(dire
     project.reaches(project.task("echo").enqueue(n=200), "completed")
     assert sorted(job.result for job in project.client.jobs()) == list(range(201))
     assert cut_off.stop() == 0
+
+
+def test_a_keeper_that_waits_for_a_lock_still_renews_its_leases(direct):
+    project = direct.write(BASIC, 'processes = 1\nlease = "2s"')
+    supervisors = [project.start().ready()]
+    job = project.task("hold").enqueue()
+    held(project, 1)
+    supervisors.append(project.start().ready())
+    waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'walq_schedules'::regclass AND waitstart < %s"
+    with psycopg.connect(project.database) as application:
+        application.execute("LOCK TABLE walq_schedules")
+        project.task("quick").using(delay=0.1).enqueue(n=1)  # So that both keepers have something to look at.
+
+        def both_waited_two_leases():
+            return application.execute(waiting, [datetime.now(UTC) - timedelta(seconds=4)]).fetchone() == (2,)
+
+        until(both_waited_two_leases)
+
+    project.open_gate("1")
+    project.open_gate("2")
+    assert project.reaches(job, "completed").result == 1
+    assert [(one.events("worker died"), one.stop()) for one in supervisors] == [([], 0)] * 2
 
 
 def test_a_lone_host_that_is_cut_off_runs_its_job_again_uncharged(direct, proxy):

@@ -3,6 +3,7 @@
 It holds nothing that cannot be read again from the scoreboard and the database, so it may be killed at any point.
 """
 
+import threading
 from collections.abc import Callable
 
 from ..config import Config
@@ -50,7 +51,8 @@ class Keeper:
         self._next_change = _NEVER
         self._epoch = -_NEVER
         self._known: set[int] = set()
-        self.tend_leases = Leases(storage, board, config.lease, revoke).tend
+        self._leases = Leases(storage, board, config.lease, revoke)
+        self.tend_leases = self._leases.tend
         # Each duty returns the seconds until it is next due.
         duties = [self.tend_leases, self._look, self._prune, *([self._check_drained] if drain else [])]
         self._due: dict[Callable[[], float], float] = dict.fromkeys(duties, 0.0)
@@ -58,12 +60,15 @@ class Keeper:
 
     def run(self, stopped: Callable[[], bool]) -> None:
         relay = Relay(self._storage, self._board, self._poke) if self._storage.remote else None
+        ended = threading.Event()
         if relay:
             relay.start()
+            threading.Thread(target=self._leases.stand_in, args=(ended,), name="walq-leases", daemon=True).start()
         try:
             while not stopped():
                 self._wait(self._step())
         finally:
+            ended.set()
             if relay:
                 relay.stop()
             self._ear.close()

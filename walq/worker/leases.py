@@ -5,8 +5,11 @@ worker's beat stand still for the lease's length, during time in which the datab
 """
 
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 
+from ..errors import StorageError
 from ..storage import Storage
 from ..storage.records import WorkerInfo, WorkerRecord
 from . import machine, recovery
@@ -24,19 +27,12 @@ class Leases:
 
     def tend(self) -> float:
         """Returns the seconds until the next time."""
-        storage, began = self._storage, clock()
         own = {slot.worker: slot for slot in self._board.slots if slot.phase != Phase.EMPTY}
         ready = self._board.ready()
-        # A stopped process runs nothing, so it is left to lapse. One that merely holds the GIL is renewed.
-        alive = [slot for slot in ready if not machine.is_stopped(slot.pid)]
-        storage.heartbeat([slot.worker for slot in alive], os.getpid(), self._lease / _RENEWALS)
-        workers = {worker.info.id: worker for worker in storage.workers()}
-        now = self._board.renewed_at = clock()
+        workers, now = self._renew(ready), clock()
         for slot in ready:
             if slot.worker not in workers:
                 self._revoke(slot)
-            elif storage.remote and slot in alive:
-                slot.fence_at = began + self._lease * FENCE
         elapsed, self._last = now - self._last, now
         self._silent = {key: self._silence(worker, elapsed) for key, worker in workers.items()}
         for key, worker in workers.items():
@@ -44,10 +40,31 @@ class Leases:
             if key not in own:
                 if lapsed or self._is_dead(worker):
                     self._end_strays(worker.info)
-                    recovery.expire(storage, worker)
+                    recovery.expire(self._storage, worker)
             elif lapsed and own[key] in ready:
                 self._revoke(own[key])
         return min([self._lease, *(worker.info.lease for worker in workers.values())]) / _RENEWALS
+
+    def stand_in(self, ended: threading.Event) -> None:
+        """For a thread of its own. On a server, the keeper may wait for a lock that no renewal needs."""
+        interval = self._lease / _RENEWALS
+        while not ended.wait(interval / 2):
+            if clock() > self._board.renewed_at + 1.25 * interval:
+                with suppress(StorageError, ExceptionGroup):  # The keeper reports its own.
+                    self._renew(self._board.ready())
+
+    def _renew(self, ready: list[Slot]) -> dict[int, WorkerRecord]:
+        """Returns every worker that has a lease, here or elsewhere."""
+        storage, began = self._storage, clock()
+        # A stopped process runs nothing, so it is left to lapse. One that merely holds the GIL is renewed.
+        alive = {slot.worker: slot for slot in ready if not machine.is_stopped(slot.pid)}
+        storage.heartbeat(list(alive), os.getpid(), self._lease / _RENEWALS)
+        workers = {worker.info.id: worker for worker in storage.workers()}
+        self._board.renewed_at = clock()
+        for key, slot in alive.items():
+            if storage.remote and key in workers and key == slot.worker:
+                slot.fence_at = max(slot.fence_at, began + self._lease * FENCE)
+        return workers
 
     def _silence(self, worker: WorkerRecord, elapsed: float) -> tuple[int, float]:
         beat, silence = self._silent.get(worker.info.id, (None, 0.0))
