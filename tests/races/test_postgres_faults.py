@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
@@ -152,26 +151,32 @@ def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(dire
     assert cut_off.stop() == 0
 
 
-def test_a_keeper_that_waits_for_a_lock_still_renews_its_leases(direct):
+def test_a_keeper_that_waits_for_a_lock_renews_its_leases_and_gives_up_in_time(direct):
     project = direct.write(BASIC, 'processes = 1\nlease = "2s"')
-    supervisors = [project.start().ready()]
+    supervisor = project.start().ready()
     job = project.task("hold").enqueue()
     held(project, 1)
-    supervisors.append(project.start().ready())
-    waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'walq_schedules'::regclass AND waitstart < %s"
-    with psycopg.connect(project.database) as application:
+    waiting = """SELECT pid, query_start FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event_type = 'Lock'"""
+    with psycopg.connect(project.database) as application, psycopg.connect(project.database, autocommit=True) as view:
         application.execute("LOCK TABLE walq_schedules")
-        project.task("quick").using(delay=0.1).enqueue(n=1)  # So that both keepers have something to look at.
-
-        def both_waited_two_leases():
-            return application.execute(waiting, [datetime.now(UTC) - timedelta(seconds=4)]).fetchone() == (2,)
-
-        until(both_waited_two_leases)
+        project.task("quick").using(delay=0.1).enqueue(n=1)  # So that the keeper has something to look at.
+        first = until(lambda: view.execute(waiting).fetchone(), what="the keeper to wait")
+        until(lambda: first not in view.execute(waiting).fetchall(), what="the keeper to give up")
 
     project.open_gate("1")
     project.open_gate("2")
     assert project.reaches(job, "completed").result == 1
-    assert [(one.events("worker died"), one.stop()) for one in supervisors] == [([], 0)] * 2
+    assert (supervisor.events("worker died"), supervisor.stop()) == ([], 0)
+
+
+def test_the_server_watches_the_host_in_each_kind_of_transaction(direct):
+    """On a Unix socket the settings have no effect, and no value that shows."""
+    database = direct.write(BASIC).client.storage.database
+    for transaction in (database.read, database.write, database.lend):
+        with transaction() as session:
+            chosen = session.rows("SELECT name FROM pg_settings WHERE source = 'session'")
+        assert {("tcp_user_timeout",), ("tcp_keepalives_idle",)} <= set(chosen)
 
 
 def test_a_lone_host_that_is_cut_off_runs_its_job_again_uncharged(direct, proxy):

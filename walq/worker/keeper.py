@@ -24,6 +24,8 @@ _WATCH = 0.01
 _DOZE = 0.25
 _PRUNE = 10.0
 _COMPACT = 60.0
+_PARTING = 2.0
+"""Long enough for a renewal that waits for a lock, but not for one that cannot reach the server."""
 _NEVER = float("inf")
 
 
@@ -61,9 +63,10 @@ class Keeper:
     def run(self, stopped: Callable[[], bool]) -> None:
         relay = Relay(self._storage, self._board, self._poke) if self._storage.remote else None
         ended = threading.Event()
+        stand_in = threading.Thread(target=self._leases.stand_in, args=(ended,), name="walq-leases", daemon=True)
         if relay:
             relay.start()
-            threading.Thread(target=self._leases.stand_in, args=(ended,), name="walq-leases", daemon=True).start()
+            stand_in.start()
         try:
             while not stopped():
                 self._wait(self._step())
@@ -71,6 +74,7 @@ class Keeper:
             ended.set()
             if relay:
                 relay.stop()
+                stand_in.join(_PARTING)
             self._ear.close()
 
     def _step(self) -> float:

@@ -23,6 +23,7 @@ _WATCH_HOST = "".join(
     for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
 )
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
+_BEGIN_READING = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '{PATIENCE:g}s'; "
 _SETTLING = 1.5
 """Seconds to wait for open transactions. Autovacuum takes one to give way."""
 
@@ -131,7 +132,7 @@ class PostgresDatabase(Served):
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {SETTINGS}", PATIENCE) as session:
+        with self._transaction(_BEGIN_READING + SETTINGS, PATIENCE) as session:
             yield session
             session.script("COMMIT")
 
@@ -149,7 +150,7 @@ class PostgresDatabase(Served):
     def end_abandoned(self, patience: float) -> None:
         # A role that may not end its own sessions must still renew its leases.
         with self._session(patience) as session, suppress(StorageError):
-            session.run(END_ABANDONED)
+            session.script(END_ABANDONED)
 
     @contextmanager
     def lend(self, patience: float = PATIENCE) -> Iterator[Session]:

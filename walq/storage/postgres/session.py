@@ -30,9 +30,9 @@ _BAD_DATA = ("22", "23", "54")
 BRIEF_IDLING, LONG_IDLING = 5, 60
 """The seconds for which a worker's transaction may wait for its next statement, and a producer's."""
 _MAY_IDLE = "-- walq may idle for "
-END_ABANDONED = f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+END_ABANDONED = f"""SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND wait_event = 'ClientRead'
-    AND query_start + CAST(substring(query FROM '^{_MAY_IDLE}([0-9]+ s)') AS interval) < now()"""
+    AND state_change + CAST(substring(query FROM '^{_MAY_IDLE}([0-9]+ s)') AS interval) < now()"""
 """Inside a pipeline the server runs no idle timer, even if it shows as idle, so each statement gives the limit."""
 
 
