@@ -212,10 +212,18 @@ def test_an_async_client_takes_1024_calls_at_once(queue):
     code = """
     async def main():
         calls = walq.AsyncClient(client)
-        answers = await asyncio.gather(*(calls.get(job) for _ in range(20_000)), return_exceptions=True)
-        assert [type(answer) for answer in answers] == [walq.Job] * 1024 + [walq.Overloaded] * (20_000 - 1024)
+        made = [asyncio.ensure_future(calls.enqueue_many(slowly())) for _ in range(20_000)]
+        await asyncio.wait(made[-1:])
+        all_made.set()
+        answers = await asyncio.gather(*made, return_exceptions=True)
+        assert [type(answer) for answer in answers] == [list] * 1024 + [walq.Overloaded] * (20_000 - 1024)
 
-    job = echo.enqueue(1)
+    def slowly():
+        all_made.wait()  # Or a call could end, and make room, before the last is made.
+        yield echo.prepare(1)
+
+    import threading
+    all_made = threading.Event()
     asyncio.run(main())
     """
     produce(queue, code)

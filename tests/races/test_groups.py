@@ -4,6 +4,7 @@ import os
 import signal
 from itertools import accumulate
 
+from ..harness import until
 from .support import completed
 from .upsets import kill_along, noted, passes_over
 
@@ -12,6 +13,7 @@ JOBS = """
 def visit(group: str):
     run = os.urandom(8).hex()
     note("start", group=group, run=run)
+    gate("all full")
     time.sleep(0.01)
     note("end", run=run)
 
@@ -44,6 +46,9 @@ def test_a_limit_is_reached_and_never_passed_by_two_supervisors_under_kills(proj
     project.client.set_group_limit("visit-wide", 4)
     limits = {"narrow": 1, "usual": 2, "wide": 4}
     project.client.enqueue_many(project.task("visit").prepare(group=group) for _ in range(80) for group in limits)
+    first = {line["run"] for line in noted(project, "start", sum(limits.values()))}
+    project.open_gate("all full")
+    until(lambda: first <= {line["run"] for line in project.ledger("end")}, what="the first runs to end")
 
     kill_along(project, supervisors, "start", range(30, 200, 40))
     completed(project, 240)
