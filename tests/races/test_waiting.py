@@ -106,8 +106,13 @@ def test_a_job_that_expired_at_its_start_does_not_run_after_its_worker_dies(sqli
             time.sleep(0.4)
             return hold(self, *arguments)
 
-        Claims._hold = late
-        Claims.add = lambda self, run: os.kill(os.getpid(), signal.SIGKILL)
+        def die_once(self, run, add=Claims.add):
+            if not os.path.exists(HERE + "/died"):
+                open(HERE + "/died", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            add(self, run)
+
+        Claims._hold, Claims.add = late, die_once
 
         @walq.task(ttl="300ms")
         def stale():
