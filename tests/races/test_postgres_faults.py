@@ -31,11 +31,6 @@ def is_running(pid):
     except OSError:
         return False
 """
-ECHO = """
-@walq.task
-def echo(n: int) -> int:
-    return n
-"""
 
 
 @pytest.fixture
@@ -132,12 +127,12 @@ def test_a_host_that_is_cut_off_stops_its_jobs_before_others_take_them_and_later
 
 @pytest.mark.parametrize("message", IN_PIPELINE)
 def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(direct, proxy, message):
-    project = direct.write(BASIC + ECHO, 'processes = 1\nlease = "2s"')
+    project = direct.write(BASIC, 'processes = 1\nlease = "2s"')
     cut_off = start_behind(proxy, project, 'processes = 1\nlease = "2s"')
     with psycopg.connect(project.database) as application, application.pipeline():
         (backend,) = application.execute("SELECT pg_backend_pid() FROM walq_meta LIMIT 1").fetchone()
         proxy.stall_after = IN_PIPELINE[message]
-        enqueue_range(project, "echo", range(200))
+        enqueue_range(project, "quick", range(200))
         until(lambda: not proxy.stall_after, what="a pipeline")
         other = project.start().ready()
 
@@ -146,8 +141,8 @@ def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(dire
 
     proxy.resume()
     assert other.stop() == 0
-    project.reaches(project.task("echo").enqueue(n=200), "completed")
-    assert sorted(job.result for job in project.client.jobs()) == list(range(201))
+    project.reaches(project.task("quick").enqueue(n=200), "completed")
+    assert sorted(job.result for job in project.client.jobs()) == [n * n for n in range(201)]
     assert cut_off.stop() == 0
 
 

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from .support import completed, freeze
+from .support import BASIC, completed, freeze
 from .upsets import noted, passes_over
 
 JOBS = """
@@ -28,6 +28,24 @@ def hold(name: str):
 
 @walq.task
 def ping(): ...
+"""
+LATE = """
+from walq.worker.claims import Claims
+
+def late(self, *arguments, hold=Claims._hold):
+    time.sleep(0.4)
+    return hold(self, *arguments)
+
+def die_once(self, run, add=Claims.add):
+    if first_time("die"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    add(self, run)
+
+Claims._hold, Claims.add = late, die_once
+
+@walq.task(ttl="300ms")
+def stale():
+    note("ran")
 """
 
 
@@ -99,25 +117,7 @@ def test_a_ttl_ends_a_job_that_has_not_started_and_spares_one_that_has(project):
 
 
 def test_a_job_that_expired_at_its_start_does_not_run_after_its_worker_dies(sqlite_project):
-    project = sqlite_project.write("""
-        from walq.worker.claims import Claims
-
-        def late(self, *arguments, hold=Claims._hold):
-            time.sleep(0.4)
-            return hold(self, *arguments)
-
-        def die_once(self, run, add=Claims.add):
-            if not os.path.exists(HERE + "/died"):
-                open(HERE + "/died", "w").close()
-                os.kill(os.getpid(), signal.SIGKILL)
-            add(self, run)
-
-        Claims._hold, Claims.add = late, die_once
-
-        @walq.task(ttl="300ms")
-        def stale():
-            note("ran")
-    """)
+    project = sqlite_project.write(BASIC + LATE)
     project.start().ready()
     project.reaches(project.task("stale").enqueue(), "expired", 10)
     assert project.ledger("ran") == []
