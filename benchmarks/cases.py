@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from . import features, measures, producers
+from . import bursts, bystanders, features, measures, mixes, producers
 from .handlers import await_10ms, noop, sleep_1ms
 from .systems import System, Workers
 from .trial import Trial
@@ -47,6 +47,7 @@ class Case:
     """The `other` side is run by the peer or, with `against_itself`, by walq. `logged` is an extra row for walq.
 
     `system` takes the place of the run's walq. `once` is for work so long that one round is enough.
+    `method` is what the report must add to explain the figure.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Case:
     system: type[System] | None = None
     slow_disk: bool = False
     once: bool = False
+    method: str = ""
 
 
 def _drain(workers: Workers, count: int) -> Side:
@@ -86,6 +88,28 @@ def _beside(name: str, title: str, million: Callable[[Trial[Any]], None]) -> Cas
     return Case(name, title, "jobs/s", target, Side(alone.measure, million), alone, against_itself=True)
 
 
+def _mix(name: str, title: str, times: float, measure: Callable[[Trial[Any]], float]) -> Case:
+    title = f"{title} (peer: plain)"
+    return Case(name, title, "jobs/s", Target(times), Side(measure), _PLAIN_DRAIN, method=mixes.METHOD)
+
+
+def _names(name: str, title: str, queues: int) -> Case:
+    many, one = Side(partial(mixes.drain_names, count=50_000, queues=queues)), _drain(Workers(noop, 2), 50_000)
+    return Case(name, f"{title} (alone: one name)", "jobs/s", Target(0.7), many, one, against_itself=True)
+
+
+def _beside_idle(name: str, title: str, prepare: Callable[[Trial[Any]], None], workers: Workers) -> Case:
+    beside, alone = Side(_drain(workers, 20_000).measure, prepare), _drain(Workers(noop, 2), 20_000)
+    title = f"20,000 jobs beside {title}"
+    return Case(name, title, "jobs/s", Target(0.8), beside, alone, against_itself=True, method=bystanders.METHOD)
+
+
+def _stall(name: str, change: str, measure: Callable[..., float]) -> Case:
+    title = f"slowest enqueue while 600,000 dependents are {change}"
+    return Case(name, title, "ms", Target(100, True, "ms"), Side(partial(measure, count=600_000)), None, once=True)
+
+
+_TOGETHER = partial(producers.beside_workers, producers=4, workers=Workers(noop, 2))
 _PLAIN_DRAIN = _drain(Workers(noop, 2), 8_000)
 _ENQUEUE = Side(partial(measures.enqueue, count=5_000))
 _THREADS = Workers(sleep_1ms, 1, concurrency=8)
@@ -95,6 +119,11 @@ CASES = [
     _race("drain-2", "no-op jobs, 2 processes", 10, Workers(noop, 2), 100_000, 10_000),
     _race("drain-16", "no-op jobs, 16 processes", 10, Workers(noop, 16), 100_000, 10_000),
     _race("sleep-32", "1 ms jobs, 32 processes", 5, Workers(sleep_1ms, 32), 40_000, 6_000),
+    _mix("mix-2", "the mix, 2 processes", 4, partial(mixes.drain_mix, processes=2, count=40_000)),
+    _mix("mix-8", "the mix, 8 processes", 4, partial(mixes.drain_mix, processes=8, count=40_000)),
+    _mix("mix-varied", "the varied mix, 2 processes", 2, partial(mixes.drain_varied, count=40_000)),
+    _names("names", "no-op jobs over 1,000 task names and 200 queues", 200),
+    _names("names-one-queue", "no-op jobs over 1,000 task names in one queue", 1),
     _rate("enqueue", "single enqueue", 1.3, _ENQUEUE, _ENQUEUE),
     _rate(
         "enqueue-many",
@@ -102,6 +131,13 @@ CASES = [
         20,
         Side(partial(features.enqueue_many, count=100_000)),
         _ENQUEUE,
+    ),
+    _rate(
+        "together",
+        "4 producers and 2 workers at once",
+        2,
+        Side(partial(_TOGETHER, count=4_000)),
+        Side(partial(_TOGETHER, count=2_000)),
     ),
     _cost("latency", "enqueue to start, idle pool", "ms", Target(2, True, "ms"), partial(measures.latency, count=30)),
     _cost("recovery", "killed worker to its job running again", "ms", Target(10, True, "ms"), measures.recovery),
@@ -111,11 +147,63 @@ CASES = [
     _beside("paused", "in a paused queue", features.million_paused),
     _beside("finished", "finished", features.million_finished),
     _beside("full-group", "in one full group", features.million_in_full_group),
+    _beside_idle(
+        "paused-queues",
+        "40,000 (queue, task) pairs, paused by queue",
+        bystanders.paused_queues,
+        bystanders.PAUSED_WORKERS,
+    ),
+    _beside_idle(
+        "paused-tasks",
+        "40,000 (queue, task) pairs, paused by task, 200 in their queue",
+        bystanders.paused_tasks,
+        bystanders.PAUSED_WORKERS,
+    ),
+    _beside_idle(
+        "spent-rate",
+        "20,000 groups in their queue that share a spent rate",
+        bystanders.spent_rate,
+        bystanders.RATIONED_WORKERS,
+    ),
+    _beside_idle(
+        "idle-schedules",
+        "10,000 idle schedules, and future jobs in 2,000 queues",
+        bystanders.idle_schedules,
+        bystanders.PLAIN_WORKERS,
+    ),
+    Case(
+        "set-aside",
+        "from launch to a job behind 100,000 of a paused task (alone: behind none)",
+        "s",
+        None,
+        Side(partial(bystanders.first_meeting, count=100_000)),
+        Side(partial(bystanders.first_meeting, count=0)),
+        against_itself=True,
+        method=bystanders.METHOD,
+    ),
+    Case(
+        "urgent",
+        "lateness of a priority 9 job when 300,000 others fall due with it",
+        "s",
+        Target(1, True, "s"),
+        Side(partial(bursts.urgent_lateness, count=300_000)),
+        None,
+    ),
+    _stall("release-600k", "released", bursts.release_stall),
+    _stall("cancel-600k", "cancelled", bursts.cancel_stall),
     _rate(
         "groups",
         "no-op jobs in 10,000 groups of limit 1 (peer: plain)",
         3,
         Side(partial(features.drain_groups, count=30_000, groups=10_000)),
+        _PLAIN_DRAIN,
+    ),
+    Case(
+        "ordered",
+        "no-op jobs in 1,000 ordered groups (peer: plain)",
+        "jobs/s",
+        None,
+        Side(partial(mixes.drain_ordered, count=30_000, groups=1_000)),
         _PLAIN_DRAIN,
     ),
     _rate(
@@ -170,3 +258,4 @@ CASES = [
         None,
     ),
 ]
+BY_NAME = {case.name: case for case in CASES}

@@ -13,9 +13,9 @@ PAYLOAD = "x" * 100
 
 
 class Ledger:
-    """For each job number: how often it ran, when it last did, and for `stall` in which process."""
+    """For each job number: how often it ran, when it last did, for `stall` where, and for `sleep_10ms` from when."""
 
-    SIZE = 13 * CAPACITY + 2
+    SIZE = 21 * CAPACITY + 2
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -25,7 +25,8 @@ class Ledger:
         self.runs = view[:CAPACITY]
         self.times = view[CAPACITY : 9 * CAPACITY].cast("d")
         self.pids = view[9 * CAPACITY : 13 * CAPACITY].cast("i")
-        self.gate = view[13 * CAPACITY :]
+        self.starts = view[13 * CAPACITY : 21 * CAPACITY].cast("d")
+        self.gate = view[21 * CAPACITY :]
         """Whether it is shut, and whether a job has come to it."""
 
     def wait_at_gate(self) -> None:
@@ -57,6 +58,14 @@ def noop(number: int, payload: str) -> None:
 
 def sleep_1ms(number: int, payload: str) -> None:
     sleep(0.001)
+    noop(number, payload)
+
+
+def sleep_10ms(number: int, payload: str) -> None:
+    if ledger.gate[0]:  # First, so that the wait does not count as work.
+        ledger.wait_at_gate()
+    ledger.starts[number] = monotonic()
+    sleep(0.01)
     noop(number, payload)
 
 

@@ -24,6 +24,7 @@ from .trial import Invalid, Running, Trial
 IDLE_WORKERS = 4
 RERUN_PATIENCE = 1.5
 BOOT_PATIENCE = 10.0
+_TWO = Workers(noop, 2)
 
 
 def drain(trial: Trial[Any], workers: Workers, count: int) -> float:
@@ -48,13 +49,13 @@ def run_all(trial: Trial[Any], workers: Workers, count: int) -> float:
         ledger.gate[:] = b"\1\0"
         with trial.start(workers) as running:
             running.until(lambda: ledger.gate[1])
-            running.within(BOOT_PATIENCE, lambda: _is_at_rest(running))  # Many workers that poll never rest.
+            running.within(BOOT_PATIENCE, lambda: is_at_rest(running))  # Many workers that poll never rest.
             ledger.gate[0], start = False, time.monotonic()
             fcntl.flock(gate, fcntl.LOCK_UN)
             return count / (_finish(trial, running, count) - start)
 
 
-def _is_at_rest(running: Running) -> bool:
+def is_at_rest(running: Running) -> bool:
     before = _cpu_seconds(tree := running.tree())
     time.sleep(0.1)
     return _cpu_seconds(tree) - before < 0.05
@@ -68,12 +69,12 @@ def _finish(trial: Trial[Any], running: Running, count: int) -> float:
     return max(trial.ledger.times[:count])
 
 
-def from_launch(trial: Trial[Any], count: int) -> float:
-    """Seconds from launching two workers to the end of the last handler."""
+def from_launch(trial: Trial[Any], count: int, workers: Workers = _TWO, others: int = 0) -> float:
+    """Seconds from launching the workers to the end of the last handler. `others` jobs must be left unfinished."""
     start = time.monotonic()
-    with trial.start(Workers(noop, 2)) as running:
+    with trial.start(workers) as running:
         end = _finish(trial, running, count)
-    trial.check_unfinished(0)
+    trial.check_unfinished(others)
     return end - start
 
 
@@ -82,7 +83,7 @@ def drain_large(trial: Trial[Any], count: int, size: int) -> float:
     count, store = trial.scaled(count), trial.system.enqueuer(noop)
     for number in range(count):
         store(number, "x" * size)
-    return drain_filled(trial, Workers(noop, 2), count)
+    return drain_filled(trial, _TWO, count)
 
 
 def drain_kept(trial: Trial[Any], handler: Handler, count: int) -> float:
@@ -182,7 +183,7 @@ def memory_growth(trial: Trial[Any], count: int) -> float:
     """Per cent by which the process tree's own memory grows between the first tenth of the jobs and the last job."""
     count, sizes = trial.scaled(count), []
     trial.system.fill(noop, range(count))
-    with trial.start(Workers(noop, 2)) as running:
+    with trial.start(_TWO) as running:
         for done in (count // 10, count):
             running.until(partial(trial.ledger.all_ran, done))
             usage = [process.memory_info() for process in running.tree()]

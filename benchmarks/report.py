@@ -29,7 +29,9 @@ def conditions(
     for kind in (subject, peer):
         about[f"{kind.distribution} {version(kind.distribution)}"] = kind.settings
     about |= {f"walq {case.title.partition(':')[0]} rows": case.system.settings for case in cases if case.system}
-    about["method"] = f"{METHOD} Rounds: {rounds}, but one where a million jobs are the work."
+    about["method"] = f"{METHOD} Rounds: {rounds}, but one where 600,000 jobs or more are the work."
+    for method in dict.fromkeys(case.method for case in cases if case.method):
+        about[", ".join(case.name for case in cases if case.method == method)] = method
     if any(case.slow_disk for case in cases):
         about["slow disk"] = slow_disk.METHOD
     if scale != 1:

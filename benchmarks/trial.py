@@ -20,10 +20,10 @@ _ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 120.0
 _MODULE = """\
 from benchmarks import handlers
-from {system} import SYSTEM
+from {source} import {imported}
 
 handlers.attach({ledger!r})
-app = SYSTEM({folder!r}).declare(handlers.{handler})
+app = {declare}(handlers.{handler})
 """
 
 
@@ -108,19 +108,20 @@ class Trial(Generic[S]):
         """How many jobs to use in place of `count`. A rate needs more than a few."""
         return max(round(count * self._scale), min(count, 20))
 
-    def write_module(self, handler: Handler) -> str:
+    def write_module(self, handler: Handler, declare: Callable[[Handler], object] | None = None) -> str:
         """The name of a module, in the folder, that declares the handler."""
         name = handler.__name__
         module = f"app_{name}"
-        source = _MODULE.format(
-            system=type(self.system).__module__, ledger=self.ledger.path, folder=str(self.folder), handler=name
-        )
-        (self.folder / f"{module}.py").write_text(source)
+        source, imported, call = type(self.system).__module__, "SYSTEM", f"SYSTEM({str(self.folder)!r}).declare"
+        if declare:
+            source, imported, call = declare.__module__, declare.__name__, declare.__name__
+        text = _MODULE.format(source=source, imported=imported, declare=call, ledger=self.ledger.path, handler=name)
+        (self.folder / f"{module}.py").write_text(text)
         return module
 
     @contextmanager
     def start(self, workers: Workers) -> Iterator[Running]:
-        module = self.write_module(workers.handler)
+        module = self.write_module(workers.handler, workers.declare)
         command = self.system.command(workers, module)
         running = Running(command, self.folder, self.folder / f"{module}.log", self.environment)
         try:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from . import features, interfaces, measures, producers
+from . import features, interfaces, measures
 from .cases import Case, Side
 from .django_site import WalqInDjango
 from .features import MILLION
@@ -49,13 +49,6 @@ _SQLITE = [
         partial(measures.drain, workers=Workers(mixed, 8)),
         10_000,
         huey=3000,
-    ),
-    _case(
-        "together",
-        "4 producers and 2 workers at once",
-        partial(producers.beside_workers, producers=4, workers=_TWO),
-        4000,
-        huey=2000,
     ),
     _case("lines-1k", "walq enqueue, 1,000 JSON lines", interfaces.json_lines, 1000),
     _case("lines-1m", "walq enqueue, 1,000,000 JSON lines", interfaces.json_lines, MILLION),

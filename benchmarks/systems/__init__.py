@@ -16,13 +16,17 @@ Handler = Callable[[int, str], Any]
 
 
 class Workers(NamedTuple):
-    """What to start. With `eager`, a system that polls does so often; without, at its default pace."""
+    """What to start. With `eager`, a system that polls does so often; without, at its default pace.
+
+    `declare`, a function at the top of a module, makes tasks of the handler in place of the system's own `declare`.
+    """
 
     handler: Handler
     processes: int
     concurrency: int = 1
     quiet: bool = True
     eager: bool = True
+    declare: Callable[[Handler], object] | None = None
 
 
 class System(ABC):

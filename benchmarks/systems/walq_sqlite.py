@@ -26,6 +26,8 @@ class Walq(System):
     def __init__(self, folder: str) -> None:
         super().__init__(folder)
         self.more_config = ""
+        self.workers_database = ""
+        """Another way to the same database, for the workers alone."""
 
     @property
     def database(self) -> str:
@@ -41,7 +43,7 @@ class Walq(System):
     def config(self, workers: Workers, module: str) -> str:
         path = os.path.join(self.folder, f"{module}.toml")
         with open(path, "w") as file:
-            file.write(f'database = {json.dumps(self.database)}\nmodules = ["{module}"]\n')
+            file.write(f'database = {json.dumps(self.workers_database or self.database)}\nmodules = ["{module}"]\n')
             file.write(f"processes = {workers.processes}\nconcurrency = {workers.concurrency}\n")
             file.write('log.level = "warning"\n' * workers.quiet + self.more_config)
         return path
@@ -54,14 +56,15 @@ class Walq(System):
 
     def fill(self, handler: Handler, numbers: range, **options: Any) -> None:
         task = as_task(handler).using(client=self.client, **options)
-        self._store(numbers, lambda number: task.prepare(number, PAYLOAD))
+        self.store(numbers, lambda number: task.prepare(number, PAYLOAD))
 
     def fill_each(self, handler: Handler, numbers: range, options: Callable[[int], dict[str, Any]]) -> None:
         """Like `fill`, with options that depend on the job's number."""
         task = as_task(handler).using(client=self.client)
-        self._store(numbers, lambda number: task.using(**options(number)).prepare(number, PAYLOAD))
+        self.store(numbers, lambda number: task.using(**options(number)).prepare(number, PAYLOAD))
 
-    def _store(self, numbers: range, prepare: Callable[[int], Any]) -> None:
+    def store(self, numbers: range, prepare: Callable[[int], Any]) -> None:
+        """Like `fill`, for jobs of any task."""
         for start in range(0, len(numbers), BATCH):
             self.client.enqueue_many(map(prepare, numbers[start : start + BATCH]))
 
