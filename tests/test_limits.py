@@ -149,23 +149,18 @@ def test_names_and_keys_may_have_1024_bytes(queue):
 
 
 def test_all_names_and_keys_of_one_job_may_be_long_together(project):
-    """On PostgreSQL, four of them share the 2,600 bytes of an index entry."""
-    on_postgres = "://" in project.database
-    jobs = f"""
+    jobs = """
     import random
     random.seed(1)
-    name, queue, group, rate_key = (random.randbytes({325 if on_postgres else 512}).hex() for _ in range(4))
-    full = [random.randbytes(512).hex() for _ in range(3)]
+    name, queue, group, rate_key, unique = (random.randbytes(512).hex() for _ in range(5))
 
-    @walq.task(name=name, queue=queue, group=group, unique=full[0], rate_key=rate_key, rate="5/s")
+    @walq.task(name=name, queue=queue, group=group, unique=unique, rate_key=rate_key, rate="1/s")
     def longest() -> int:
         return 1
     """
     project.write(jobs, "processes = 1")
-    if on_postgres:
-        produce(project, 'refused("2,600", longest.using(queue=full[0], group=full[1], rate_key=full[2]).enqueue)')
-    produce(project, "longest.enqueue()")
-    assert [job.result for job in drain(project)] == [1]
+    produce(project, "longest.enqueue(), longest.using(unique=None).enqueue()")
+    assert [job.result for job in drain(project)] == [1, 1]
 
 
 def test_durations_may_last_100_years_and_numbers_fill_32_bits(queue):

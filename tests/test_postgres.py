@@ -196,13 +196,6 @@ def test_a_schema_of_its_own_holds_a_queue_of_its_own(client, postgres_url):
         assert [[job.args["n"] for job in one.jobs()] for one in (client, other)] == [[1], [2]]
 
 
-def test_names_too_long_for_an_index_are_refused_by_name(client):
-    names = {name: random.Random(name).randbytes(500).hex() for name in ("queue", "group", "rate_key")}
-    with pytest.raises(walq.InvalidOption, match="2,600 bytes"):
-        quick(client, **names).enqueue(n=1)
-    assert list(client.jobs()) == []
-
-
 @pytest.fixture
 def connection(client, postgres_url):
     with closing(psycopg.connect(postgres_url)) as connection:
@@ -228,7 +221,8 @@ def test_changing_a_grouped_job_in_an_open_transaction_holds_up_no_claim(client,
     assert run_once(client, lambda: None, name="other", group="c").state == "completed"
     connection.commit()
     assert client.storage.groups(None, None, 9) == []
-    assert drivers.run(postgres_url, "SELECT id FROM walq_lanes") == []
+    assert run_once(client, lambda: None, name="last").state == "completed"
+    assert drivers.run(postgres_url, "SELECT name FROM walq_groups WHERE name <> ''") == []
 
 
 @pytest.mark.parametrize("end", ["completed", "failed"])

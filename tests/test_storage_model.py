@@ -4,8 +4,10 @@ The model leaves open what the rules leave open, which is the size of a claim an
 It judges each job that a claim gives, and predicts everything else exactly.
 """
 
+import itertools
 import os
 from collections import Counter
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -21,12 +23,13 @@ from hypothesis.stateful import (
 
 from walq.options import UNLIMITED
 from walq.storage import Settings, open_storage
-from walq.storage.records import FINISHED, WAITING, Outcome, State
+from walq.storage.records import FINISHED, SKIPS_FAILED, STOPS_AT_FAILURE, WAITING, Outcome, State
 from walq.testing.conformance.rig import Clock, Rig, job
 from walq.units import Rate
 
 EXAMPLES = int(os.environ.get("WALQ_MODEL_EXAMPLES", "80"))
-LIMITS = {"": UNLIMITED, "one": 1, "two": 2, "free": UNLIMITED, "also free": UNLIMITED}
+LIMITS = {"": UNLIMITED, "one": 1, "two": 2, "free": UNLIMITED, "also free": UNLIMITED, "strict": 1, "lenient": 1}
+ORDERED = {"strict": STOPS_AT_FAILURE, "lenient": SKIPS_FAILED}
 RATE = Rate(3, 4.0)
 RATED = "c"
 
@@ -38,7 +41,16 @@ options = st.fixed_dictionaries(
     optional={"priority": pick([0, 1]), "delay": pick([-2, -1, 0, 2]), "rate_key": pick("kl"), "ttl": pick([3, 50])},
 )
 # What all the jobs of one example share, so that they often compete for a slot or a place.
-crowding = pick([{}, {"queue": "p"}, {"queue": "p", "group": "two"}, {"queue": "p", "group": "", "priority": 0}])
+crowding = pick(
+    [
+        {},
+        {"queue": "p"},
+        {"queue": "p", "group": "two"},
+        {"queue": "p", "group": "", "priority": 0},
+        {"group": "strict"},
+        {"queue": "p", "group": "lenient"},
+    ]
+)
 
 
 @dataclass(eq=False)
@@ -56,6 +68,10 @@ class Job:
     after_any: bool = False
     state: str = "blocked"
     holds_key: bool = True
+    gave_up_key: bool = False
+    slot: object = None
+    position: float = 0
+    """In an ordered group."""
     marked: bool = False
     attempts: int = 0
     finished_at: float | None = None
@@ -73,6 +89,7 @@ class Model:
     def __init__(self, clock):
         self.clock = clock
         self.jobs, self.paused, self.overrides, self.starts = {}, set(), {}, []
+        self.positions = itertools.count(1)
 
     def having(self, *states):
         return [j for j in self.jobs.values() if j.state in states]
@@ -106,8 +123,24 @@ class Model:
         for child in self.jobs.values():
             child.awaited.discard(j)
 
-    def may_start(self, j):
-        running = sum((r.queue, r.group) == (j.queue, j.group) for r in self.having("running"))
+    def in_line(self, j):
+        return j.state not in (["completed", "cancelled"] if j.group == "strict" else FINISHED)
+
+    def join_back(self, j):
+        """Its dependents in the group follow it, however many jobs lie between."""
+        waiting = [j]
+        for other in self.jobs.values():
+            if other.state == "blocked" and not other.awaited.isdisjoint(waiting):
+                waiting.append(other)
+        for other in waiting:
+            if (other.queue, other.group) == (j.queue, j.group):
+                other.position = next(self.positions)
+
+    def may_start(self, j, slot=None):
+        group = [other for other in self.jobs.values() if (other.queue, other.group) == (j.queue, j.group)]
+        if j.group in ORDERED and j is not min(filter(self.in_line, group), key=lambda other: other.position):
+            return False
+        running = len({r.slot for r in group if r.state == "running"} - {slot})
         recent = sum(key == j.rate_key and at > self.clock.now - RATE.window for key, at in self.starts)
         return (
             not self.paused & {("queue", j.queue), ("task", j.task)}
@@ -115,13 +148,13 @@ class Model:
             and (j.task != RATED or recent < RATE.count)
         )
 
-    def eligible(self, known):
+    def eligible(self, known, slot=None):
         return sorted(
-            (j for j in self.having("pending") if j.task in known and self.may_start(j)), key=lambda j: j.place
+            (j for j in self.having("pending") if j.task in known and self.may_start(j, slot)), key=lambda j: j.place
         )
 
-    def start(self, j, known):
-        line = [other for other in self.eligible(known) if other.queue == j.queue]
+    def start(self, j, known, slot):
+        line = [other for other in self.eligible(known, slot) if other.queue == j.queue]
         assert j in line, "a job that may not start was given"
         assert j.priority == line[0].priority, "a higher priority was passed over"
         heads = {other.group: other for other in reversed(line) if other.priority == j.priority}
@@ -132,21 +165,24 @@ class Model:
         for other in self.jobs.values():
             if (other.queue, other.group) == (j.queue, j.group):
                 other.overtaken_by.clear()
-        j.state, j.holds_key = "running", j.holds_key and j.unique_while != "waiting"
+        j.gave_up_key = j.holds_key and j.unique_while == "waiting"
+        j.state, j.slot, j.holds_key = "running", slot or j.id, j.holds_key and not j.gave_up_key
         if j.task == RATED:
             self.starts.append((j.rate_key, self.clock.now))
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, new_database):
         super().__init__()
         clock = Clock()
-        self.storage = open_storage(":memory:", Settings(clock=clock))
+        self.stack = ExitStack()
+        self.storage = open_storage(self.stack.enter_context(new_database()), Settings(clock=clock))
         self.rig, self.model, self.clock = Rig(self.storage, clock), Model(clock), clock
         self.last_id, self.spent_tokens = 0, []
 
     def teardown(self):
-        self.storage.close()
+        with self.stack:
+            self.storage.close()
 
     def some(self, picks, *states):
         jobs = self.model.having(*(states or State))
@@ -154,18 +190,23 @@ class Machine(RuleBasedStateMachine):
 
     def add(self, given, parents=(), debounce=False):
         given = given | self.shared
-        new = job(**given, group_limit=LIMITS[given["group"]], after=tuple(p.id for p in parents), debounce=debounce)
+        limits = {"group_limit": LIMITS[given["group"]], "ordered": ORDERED.get(given["group"], 0)}
+        new = job(**given, **limits, after=tuple(p.id for p in parents), debounce=debounce)
         inserted = self.storage.insert([new])
         due = self.clock.now + given.pop("delay", 0)
         if holder := self.model.holder(given["task"], given.get("unique")):
             assert (list(inserted.ids), inserted.duplicates) == ([holder.id], {0})
             if debounce and holder.state in WAITING:
+                moved = holder.group != new.group
                 holder.due, holder.group, holder.rate_key = due, new.group, new.rate_key
+                if moved and new.group in ORDERED:
+                    self.model.join_back(holder)
                 self.model.wait(holder)
             return
         assert not inserted.duplicates and inserted.ids[0] > self.last_id
         self.last_id = inserted.ids[0]
         j = self.model.jobs[self.last_id] = Job(self.last_id, due=due, parents=set(parents), **given)
+        j.position = next(self.model.positions)
         j.awaited = {p for p in parents if p.state not in (FINISHED if j.after_any else ["completed"])}
         self.model.wait(j)
         if any(p.state == "cancelled" for p in j.awaited):
@@ -192,7 +233,9 @@ class Machine(RuleBasedStateMachine):
         self.add(given | {"after_any": after_any}, self.some(picks))
 
     def claim_once(self, limit, width, known):
-        request = {"width": min(width, limit), "costs": dict.fromkeys(known, 0.0), "rates": {RATED: (RATE, "")}}
+        """A width of 0 stands for a serial worker."""
+        request = {"costs": dict.fromkeys(known, 0.0), "rates": {RATED: (RATE, "")}}
+        request |= {"width": min(width, limit) or 1, "serial": not width}
         exchange = self.rig.ask(limit, **request)
         for _ in self.model.jobs:
             if exchange.jobs or exchange.retry_at != self.clock.now:
@@ -201,16 +244,18 @@ class Machine(RuleBasedStateMachine):
         assert bool(exchange.jobs) == bool(self.model.eligible(known)), "a job that may start was withheld"
         assert len(exchange.jobs) <= limit
         started = [self.model.jobs[claimed.id] for claimed in exchange.jobs]
-        for j in started:
-            self.model.start(j, known)
+        slot = None if width else object()
+        for position, j in enumerate(started):
+            self.model.start(j, known, slot)
+            assert not (j.unique and j.gave_up_key and position >= request["width"]), "a key was given up early"
         return started
 
-    @rule(limit=pick([1, 2, 3, 8]), width=pick([1, 2, 8]), known=pick(["abc", "abc", "a", "bc"]))
+    @rule(limit=pick([1, 2, 3, 8]), width=pick([0, 1, 2, 8]), known=pick(["abc", "abc", "a", "bc"]))
     def claim(self, limit, width, known):
         self.claim_once(1, 1, known)
         self.claim_once(limit, width, known)
 
-    @rule(limit=pick([1, 2, 3, 8]), width=pick([1, 2, 8]), rounds=st.integers(1, 6))
+    @rule(limit=pick([1, 2, 3, 8]), width=pick([0, 1, 2, 8]), rounds=st.integers(1, 6))
     def work(self, limit, width, rounds):
         for _ in range(rounds):
             for j in self.claim_once(limit, width, "abc"):
@@ -234,6 +279,8 @@ class Machine(RuleBasedStateMachine):
         elif how in FINISHED:
             self.model.finish(j, how)
         else:
+            if how == "handed back" and j.gave_up_key and not self.model.holder(j.task, j.unique):
+                j.holds_key = True
             j.due = self.clock.now + 1 if how == "retried" else j.due
             self.model.wait(j)
         j.marked = False
@@ -287,6 +334,8 @@ class Machine(RuleBasedStateMachine):
             possible = not (needs_key and self.model.holder(j.task, j.unique))
             assert self.storage.retry([j.id]) == possible
             if possible:
+                if j.group in ORDERED and not self.model.in_line(j):
+                    self.model.join_back(j)
                 j.due, j.attempts, j.finished_at, j.holds_key = self.clock.now, 0, None, j.holds_key or needs_key
                 self.model.wait(j)
 
@@ -331,21 +380,15 @@ class Machine(RuleBasedStateMachine):
         counted = {(count.queue, count.state): count.jobs for count in self.storage.counts()}
         assert counted == Counter((j.queue, j.state) for j in self.model.jobs.values())
 
-    @invariant()
-    def a_lane_exists_exactly_while_it_has_a_pending_job(self):
-        with self.storage.database.read() as session:
-            lanes = session.rows("SELECT queue, task, group_name, rate_key FROM walq_lanes")
-        pending = self.model.having("pending")
-        of_groups = {(j.queue, j.task, j.group, "") for j in pending if j.group}
-        assert set(lanes) == of_groups | {(j.queue, j.task, j.group, j.rate_key) for j in pending if j.rate_key}
 
-
-def test_storage_follows_the_model():
+def test_storage_follows_the_model(database, request):
     """For a longer search that also shrinks a failure, set WALQ_MODEL_EXAMPLES and pass --timeout=0."""
+    on_server = "://" in database
+    new_database = request.getfixturevalue("cluster").database if on_server else lambda: nullcontext(":memory:")
     run_state_machine_as_test(
-        seed(EXAMPLES)(Machine),
+        seed(EXAMPLES)(lambda: Machine(new_database)),
         settings=settings(
-            max_examples=EXAMPLES,
+            max_examples=EXAMPLES // 4 if on_server else EXAMPLES,
             stateful_step_count=50,
             deadline=None,
             database=None,

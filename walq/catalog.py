@@ -9,7 +9,7 @@ import msgspec
 
 from .errors import InvalidArguments, InvalidOption
 from .options import RUN_OPTIONS, TEMPLATED, Meta, Options
-from .storage.records import Batch, NewJob, Placement
+from .storage.records import SKIPS_FAILED, STOPS_AT_FAILURE, Batch, NewJob, Placement
 from .templates import Template
 
 _decode = msgspec.json.Decoder().decode
@@ -58,6 +58,16 @@ class Definition(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             raise InvalidArguments(f"{self.name}: arguments: {error.message:.200} - at `{error.json_path}`")
 
 
+def _ordered(task: str, options: Options, using: Mapping[str, Any]) -> int:
+    if not options.ordered or ("group" in using and options.group is None and not using.get("ordered")):
+        return 0
+    if options.group is None:
+        raise InvalidOption(f"{task}: ordered needs a group to keep in order; add group=")
+    if options.group_limit != 1 and ("group_limit" in using or "ordered" not in using):
+        raise InvalidOption(f"{task}: an ordered group runs one job at a time; leave group_limit out")
+    return STOPS_AT_FAILURE if options.ordered is True else SKIPS_FAILED
+
+
 class Recipe:
     """A task's options with those of one `.using()` laid over them, ready to turn arguments into jobs."""
 
@@ -72,6 +82,7 @@ class Recipe:
                 raise InvalidOption(f"{task.name}: debounce needs a unique key; add unique=")
             if options.unique_while == "kept" or using.get("unique_while") == "unfinished":
                 raise InvalidOption(f'{task.name}: debounce implies unique_while="waiting"; leave it out')
+        ordered = _ordered(task.name, options, using)
         self.placement = Placement(
             task=task.name,
             queue=options.queue,
@@ -79,11 +90,13 @@ class Recipe:
             delay=options.delay + (options.debounce or 0.0),
             run_at=options.run_at,
             ttl=options.ttl,
-            group_limit=options.group_limit,
+            group_limit=1 if ordered else options.group_limit,
             unique_while="waiting" if options.debounce else options.unique_while,
             debounce=options.debounce is not None,
             after=options.after,
             after_any=options.after_any,
+            ordered=ordered,
+            batch=task.batch is not None,
         )
         self._defaults = task.defaults
         self._keys = {option: using[option] for option in TEMPLATED if using.get(option)}

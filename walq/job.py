@@ -63,7 +63,8 @@ class Job(Generic[R_co]):
             p, at = new.placement, self._at
             state = State.SCHEDULED if p.due(at) > at else State.PENDING
             where = (p.queue, p.task, new.group, new.rate_key, p.priority)
-            return JobRecord(self._id, state, *where, at, p.due(at), new.args, new.meta, new.unique, p.ttl)
+            given = (new.args, new.meta, new.unique, p.ttl)
+            return JobRecord(self._id, state, *where, at, p.due(at), *given, ordered=p.ordered)
         return new
 
     @property

@@ -76,6 +76,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     ttl: float | None = None
     group: str | None = None
     group_limit: int = 1
+    ordered: bool | str = False
     unique: str | None = None
     unique_while: str = "unfinished"
     debounce: float | None = None
@@ -100,6 +101,7 @@ class _SharedOptions(TypedDict, total=False):
     ttl: Duration | None
     group: str | None
     group_limit: int | Literal["unlimited"]
+    ordered: bool | Literal["skip_failed"]
     unique: str | None
     unique_while: Literal["unfinished", "waiting", "kept"]
     debounce: Duration | None
@@ -130,6 +132,14 @@ def group_limit(value: object) -> int:
         raise ValueError(f'expected a whole number from 1 up, or "unlimited", not {value!r:.60}') from None
 
 
+def _ordered(value: object) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower().replace("-", "_") == "skip_failed":
+        return "skip_failed"
+    raise ValueError(f'expected true, false or "skip_failed", not {value!r:.60}')
+
+
 def job_id(value: object) -> int:
     return fields.whole(1, MAX_ID)(getattr(value, "id", value))
 
@@ -149,6 +159,7 @@ _SHARED_FIELDS: dict[str, fields.Field] = {
     "ttl": fields.optional(fields.period),
     "group": fields.optional(fields.name),
     "group_limit": group_limit,
+    "ordered": _ordered,
     "unique": fields.optional(fields.name),
     "unique_while": fields.choice("unfinished", "waiting", "kept"),
     "debounce": fields.optional(fields.period),

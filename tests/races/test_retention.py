@@ -81,5 +81,5 @@ def test_the_file_levels_off_under_steady_load(sqlite_project):
         pages.append(drivers.run(project.database, "PRAGMA page_count")[0][0])
 
     assert pages[-1] < 1.25 * pages[0], pages
-    for table in ("jobs", "payloads", "errors", "edges", "lanes"):
+    for table in ("jobs", "payloads", "errors", "edges", "parks", "groups WHERE name <> ''"):
         assert drivers.run(project.database, f"SELECT count(*) FROM walq_{table}") == [(0,)], table

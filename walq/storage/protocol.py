@@ -92,7 +92,10 @@ class Storage(Protocol):
     # Producers and operators
 
     def insert(self, jobs: Sequence[NewJob]) -> Inserted:
-        """Store all of the jobs or none. Raises InvalidOption for an unknown parent."""
+        """Store all of the jobs or none. Raises InvalidOption for an unknown parent.
+
+        So it does for a job that would mix ordered and unordered jobs in one group.
+        """
 
     def insert_once(self, jobs: Mapping[str, NewJob]) -> Inserted:
         """Store each job together with its receipt, the key, leaving out those whose receipt is already stored.
@@ -134,7 +137,7 @@ class Storage(Protocol):
     def counts(self) -> list[Count]: ...
 
     def groups(self, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
-        """Groups with running or pending jobs, the running ones first."""
+        """Groups that are stopped, have running jobs, or have pending ones, in that order."""
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
         """Failed jobs counted by task and latest cause, numbers and UUIDs aside, the commonest first."""

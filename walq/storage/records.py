@@ -22,6 +22,8 @@ class State(StrEnum):
 WAITING = (State.SCHEDULED, State.BLOCKED, State.PENDING)
 FINISHED = (State.COMPLETED, State.FAILED, State.CANCELLED, State.EXPIRED)
 
+STOPS_AT_FAILURE, SKIPS_FAILED = 1, 2
+
 
 class Placement(Struct, frozen=True, omit_defaults=True):
     """Where and when a job runs. Many new jobs may share one."""
@@ -37,6 +39,10 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     debounce: bool = False
     after: tuple[int, ...] = ()
     after_any: bool = False
+    ordered: int = 0
+    """STOPS_AT_FAILURE or SKIPS_FAILED for a job of an ordered group."""
+    batch: bool = False
+    """Whether its task is known to run in batches."""
 
     def due(self, now: float) -> float:
         return now + self.delay if self.run_at is None else self.run_at
@@ -87,6 +93,7 @@ class JobRecord(Struct, frozen=True):
     worker: int | None = None
     progress: str | None = None
     result: str | None = None
+    ordered: int = 0
     errors: Sequence[Failure] = ()
 
 
@@ -134,6 +141,10 @@ class Request(Struct):
     strict: bool = False
     """Empty each queue before the next. Otherwise they take turns, starting after `last_queue`."""
     last_queue: str = ""
+    first_queue: str = ""
+    """If given, the turns start here instead."""
+    serial: bool = False
+    """The jobs will run one after another, so those of one group need only one of its slots."""
     idle_peers: int = 0
     """Workers to leave a fair share for."""
     rates: Mapping[str, tuple[Rate, str]] = {}
@@ -160,10 +171,14 @@ class Claimed(Struct, gc=False):
     size: int | None
     group: str = ""
     rate_key: str = ""
+    park: int = 0
+    frees_key: int | None = None
+    """Whether claiming it gives up a "waiting" unique key."""
+    ordered: int = 0
 
 
 class Streak(Struct, gc=False):
-    """Jobs of one claim and task that completed, starting and finishing within a millisecond of each other."""
+    """Jobs of one claim and task that completed, starting and finishing within a millisecond of these times."""
 
     token: int
     queue: str
@@ -214,6 +229,15 @@ class Exchange(Struct):
     suspect_next: bool = False
     evicted: bool = False
     """The worker's lease has expired, so it was given nothing."""
+    unfinished: bool = False
+    """Nothing was given, but there are still jobs to set aside, and behind them may be some to give."""
+    more: bool = False
+    """A larger request might have been given more."""
+    next_queue: str | None = None
+    """The queue that should come first in the next claim."""
+
+    def ask_again_at(self, time: float) -> None:
+        self.retry_at = time if self.retry_at is None else min(self.retry_at, time)
 
 
 class Held(Struct, frozen=True):
@@ -284,11 +308,15 @@ class Count(Struct, frozen=True):
 
 
 class GroupRecord(Struct, frozen=True):
+    """For an ordered group, `head` is the job that all its others wait for, and `stopped` says that it is dead."""
+
     queue: str
     name: str
     limit: int
     running: int
     pending: int
+    head: int | None = None
+    stopped: bool = False
 
 
 class Tally(Struct, frozen=True):

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import gc
 import random
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ..errors import DatabaseBusy, StorageError
 from ..logs import Trouble
-from ..storage.records import Batch, Claimed, Exchange, Report, Request, Streak
+from ..storage.records import Batch, Exchange, Report, Request, Streak
 from .announce import announce
 from .run import Run
 from .scoreboard import MAX_CLAIM, clock
@@ -35,6 +36,7 @@ _UNKNOWN_COST = 10.0
 _JOB_OVERHEAD = 2e-6
 _COMMIT_COST = 3e-4
 _STREAK = 0.001
+_is_ordered = attrgetter("ordered")
 
 
 class Claims:
@@ -43,17 +45,21 @@ class Claims:
         self.report = Report()
         self._cells: list[int] = []
         self._failures: list[Run] = []
-        self._streak: Streak | None = None
+        self._streaks: dict[tuple[str, str], Streak] = {}
+        self._moment = (0, 0.0, 0.0)
+        """The token and the times that those streaks share."""
         self._epoch = 0.0
         self._costs = dict.fromkeys(engine.handlers, _UNKNOWN_COST)
         self._limit = 1
         self._overhead = 0.0
         self._rate_slack = _RATE_SLACK
-        self._last_queue = ""
+        self._last_queue = self._first_queue = ""
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
         self._collect_at = 0.0
         self.unsynced = False
+        self.must_sync = False
+        """The latest claim has a job of an ordered group, which may start only once the one before it is durable."""
         self.unstarted = 0
         self.last = Exchange(0.0)
 
@@ -70,16 +76,13 @@ class Claims:
             elif job.task in self._engine.deployment.rates and not self._engine.stopping:
                 self._rate_slack = min(self._rate_slack * 2, 5.0)
             return
-        started, finished, streak = run.started + self._epoch, run.finished + self._epoch, self._streak
-        if not (
-            streak is not None
-            and streak.token == run._token
-            and streak.task == job.task
-            and streak.queue == job.queue
-            and finished - streak.finished < _STREAK
-            and -_STREAK < started - streak.started < _STREAK
-        ):
-            streak = self._streak = Streak(run._token, job.queue, job.task, started, finished, [], {})
+        started, finished = run.started + self._epoch, run.finished + self._epoch
+        token, began, ended = self._moment
+        if token != run._token or finished - ended >= _STREAK or not -_STREAK < started - began < _STREAK:
+            token, began, ended = self._moment = (run._token, started, finished)
+            self._streaks = {}
+        if (streak := self._streaks.get((job.queue, job.task))) is None:
+            streak = self._streaks[job.queue, job.task] = Streak(token, job.queue, job.task, began, ended, [], {})
             self.report.streaks.append(streak)
         streak.ids.append(job.id)
         streak.ran += finished - started
@@ -115,6 +118,8 @@ class Claims:
             queues=pool.queues,
             strict=pool.order == "strict",
             last_queue=self._last_queue,
+            first_queue=self._first_queue,
+            serial=pool.concurrency == 1,
             idle_peers=sum(peer.idle for peer in engine.peers()),
             rates=engine.deployment.rates,
             start_within=self._rate_slack,
@@ -147,7 +152,7 @@ class Claims:
         # A mere hand-back needs no sync, which on a very slow disk would make the next jobs late in their turn.
         self.unsynced |= bool(self.report.streaks or self._failures)
         slot.release(self._cells)
-        failures, self._failures, self._cells, self._streak, self.report = self._failures, [], [], None, Report()
+        failures, self._failures, self._cells, self._streaks, self.report = self._failures, [], [], {}, Report()
         for run in failures:
             assert run.outcome is not None
             announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
@@ -197,7 +202,9 @@ class Claims:
         slot.busy_at, slot.batching = now, len(jobs) > at_once
         if slot.batching:
             engine.alert_keeper()
-        self._size_next(jobs, request)
+        self._size_next(result, request)
+        self.must_sync = any(map(_is_ordered, jobs))
+        self.unsynced |= self.must_sync
         engine.claimed += len(jobs)
         token = request.token
         runs = [Run(engine, job, token, cell, by) for job, cell, by in zip(jobs, cells, start_by, strict=True)]
@@ -206,7 +213,13 @@ class Claims:
             return runs[:1]
         return runs
 
-    def _size_next(self, jobs: list[Claimed], request: Request) -> None:
+    def _size_next(self, result: Exchange, request: Request) -> None:
         """Read no more rows next time than are likely to be taken."""
-        self._last_queue = jobs[-1].queue
-        self._limit = len(jobs) * 4 if len(jobs) == request.limit else max(len(jobs) * 3 // 2 + 1, request.limit // 2)
+        taken = len(result.jobs)
+        self._last_queue, self._first_queue = result.jobs[-1].queue, result.next_queue or ""
+        if taken == request.limit:
+            self._limit = taken * 4
+        elif result.more:
+            self._limit = min(2 * request.limit, max(8 * taken, request.limit * 7 // 8))
+        else:
+            self._limit = max(taken * 5 // 4 + 1, request.limit // 2)

@@ -90,6 +90,8 @@ class Dispatcher:
         if runs is None:
             await asyncio.sleep(claims.pause())
             return True
+        if runs and claims.must_sync:
+            await self._loop.run_in_executor(self._helper, claims.sync)
         if runs:
             self._alone = bool(runs[0]._job.suspect)
             self._held += len(runs)

@@ -168,7 +168,7 @@ class Worker:
 
         def finished() -> bool:
             """Nothing was claimed since the last time that all due jobs were released."""
-            if seen[0] == engine.claimed and not engine.claims.last.evicted:
+            if seen[0] == engine.claimed and not (engine.claims.last.evicted or engine.claims.last.unfinished):
                 engine.stop()
             seen[0] = engine.claimed
             release_due()

@@ -16,7 +16,7 @@ from ..sql.borrowed import Borrowed
 from ..sql.database import PATIENCE, Database, Guest, Session
 from .bell import notify
 from .server import Identity, Server, identify
-from .session import SHARDS, Connection, PostgresSession
+from .session import Connection, PostgresSession
 
 _identities: WeakKeyDictionary[Connection, Identity] = WeakKeyDictionary()
 _LEAVE_SCHEMA = "SELECT set_config('search_path', current_setting('walq.search_path'), true); "
@@ -72,15 +72,6 @@ class GuestSession(PostgresSession, Guest):
     def __init__(self, connection: Connection, owner: Database) -> None:
         super().__init__(connection, owner.location)
         self._owner = owner
-        self.shard += SHARDS  # No worker waits for these tally rows.
-
-    def leave_lanes(self, ids: Sequence[int]) -> None:
-        self.run(
-            """INSERT INTO walq_arrivals (queue, group_name, task, rate_key, priority, due, job, group_limit)
-            SELECT queue, group_name, task, rate_key, priority, due, -id, group_limit FROM walq_jobs
-            WHERE id IN :ids AND (group_name <> '' OR rate_key <> '')""",
-            ids=ids,
-        )
 
     def hold_parents(self, ids: Sequence[int]) -> dict[int, str]:
         sql = "SELECT id, state FROM walq_jobs WHERE id IN :ids ORDER BY id FOR KEY SHARE"
@@ -133,7 +124,7 @@ class BorrowedDatabase(Borrowed):
             session.script(notify(session.rings, connection) + ("COMMIT" if alone else _LEAVE_SCHEMA + "RELEASE walq"))
         except BaseException as cause:
             try:
-                session.script("ROLLBACK" if alone else "ROLLBACK TO walq; RELEASE walq")
+                session.abandon("ROLLBACK" if alone else "ROLLBACK TO walq; RELEASE walq")
             except StorageError as error:
                 if not connection.closed:
                     raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None

@@ -98,7 +98,9 @@ class PostgresDatabase(Served):
     @contextmanager
     def _transaction(self, begin: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         with self._session(patience, lent) as session:
-            session.script(begin + _WATCH_HOST)
+            session.defer(begin + _WATCH_HOST)
+            if lent:
+                session.flush()
             try:
                 yield session
             except BaseException as cause:
@@ -107,7 +109,7 @@ class PostgresDatabase(Served):
 
     def _roll_back(self, session: PostgresSession, cause: BaseException) -> None:
         try:
-            session.script("ROLLBACK")
+            session.abandon("ROLLBACK")
         except StorageError as error:
             if not session.connection.closed:  # The server rolls back for a connection that it has lost.
                 raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None

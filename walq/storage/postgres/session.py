@@ -9,21 +9,23 @@ import msgspec
 import psycopg
 from psycopg.rows import tuple_row
 
-from ...errors import DatabaseBusy, DiskFull, InvalidOption, StorageError
+from ...errors import DatabaseBusy, DiskFull, StorageError
 from ..protocol import DataRefused
-from ..sql import lanes
 from ..sql.database import Deadlock, Row
+from .claims import PostgresClaims
 from .dialect import rewrite
 
 Connection = psycopg.Connection[Any]
 
 _TYPES = dict.fromkeys(("due", "enqueued_at", "ttl"), "float8")
-_TYPES |= dict.fromkeys(("priority", "group_limit", "size", "unique_held"), "integer")
-SHARDS = 64
+_TYPES |= dict.fromkeys(("priority", "group_limit", "size", "unique_held", "ordered"), "integer")
+_TYPES["park"] = "bigint"
 _FEW = 16
 _PLAIN_INSERT = re.compile(r"INSERT INTO (\w+ \([\w, ]+\)) VALUES \([?, ]+\)")
 # Worth trying again: a lost connection, a conflict, a lock timeout, too many connections, a server going down.
 _PASSING = ("08", "40", "55P03", "53300", "57P", "25P03")
+_RATE_USED = "WQ001"
+"""Raised by walq_take."""
 # A bad value, a broken constraint, something too large.
 _BAD_DATA = ("22", "23", "54")
 
@@ -36,14 +38,12 @@ END_ABANDONED = f"""SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM p
 """Inside a pipeline the server runs no idle timer, even if it shows as idle, so each statement gives the limit."""
 
 
-def translate(error: psycopg.Error, location: str) -> StorageError | InvalidOption:
+def translate(error: psycopg.Error, location: str) -> StorageError:
     code, text = error.sqlstate or "", " ".join(str(error).split())
-    if code == "40P01":
+    if code in ("40P01", _RATE_USED):
         return Deadlock(f"{location}: {text}")
     if code == "53100":
         return DiskFull(f"the disk of {location} is full; free some space")
-    if code == "54000" and "index row" in text:
-        return InvalidOption("a job's queue, task, group and rate key together may have 2,600 bytes on PostgreSQL")
     raced = code == "23505" and (error.diag.constraint_name or "").startswith("walq_")
     if raced or code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
         return DatabaseBusy(f"{location} is busy or out of reach: {text}")
@@ -68,19 +68,50 @@ def _insert_many(same: tuple[str, ...], each: tuple[str, ...]) -> str:
 
 
 class PostgresSession:
+    remote = True
     may_idle = 0
     """One of the limits above. An application's or a handler's transaction has none."""
 
     def __init__(self, connection: Connection, location: str) -> None:
         self.connection, self._location = connection, location
         self.rings: set[str] = set()
+        self._deferred = ""
         try:
-            self.shard = connection.pgconn.backend_pid % SHARDS
+            self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
         except psycopg.Error as error:
             raise translate(error, location) from error
-        self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
+
+    @property
+    def claims(self) -> PostgresClaims:
+        return PostgresClaims(self._call, self.defer)
+
+    def _with_texts(self, sql: str, texts: Sequence[bytes]) -> str:
+        try:
+            escaping = psycopg.pq.Escaping(self.connection.pgconn)
+            return sql.format(*(escaping.escape_literal(text).decode() for text in texts)) if texts else sql
+        except psycopg.Error as error:
+            raise translate(error, self._location) from error
+
+    def defer(self, sql: str, *texts: bytes) -> None:
+        """Send this with the next statement. The texts take the place of each {}, as literals."""
+        self._deferred += self._with_texts(sql, texts) + "; "
+
+    def flush(self) -> None:
+        if self._deferred:
+            self.script("")
+
+    def abandon(self, rollback: str) -> None:
+        self._deferred = ""
+        self.script(rollback)
+
+    def _call(self, sql: str, *texts: bytes) -> list[Row]:
+        self.script(self._with_texts(sql, texts))
+        while self._cursor.nextset():
+            pass
+        return self._cursor.fetchall()
 
     def _execute(self, sql: str, parameters: dict[str, Any]) -> None:
+        self.flush()
         sql, lists = rewrite(sql)
         for name in lists:
             items = parameters[name]
@@ -103,6 +134,7 @@ class PostgresSession:
     def many(self, sql: str, rows: Sequence[Row], /) -> int:
         if not rows:
             return 0
+        self.flush()
         try:
             if len(rows) == 1:
                 self._cursor.execute(rewrite(sql)[0], rows[0])
@@ -120,6 +152,7 @@ class PostgresSession:
 
     def script(self, sql: str) -> None:
         """Statements without parameters, in one round trip."""
+        sql, self._deferred = self._deferred + sql, ""
         try:
             self._cursor.execute(sql, prepare=False)
         except psycopg.Error as error:
@@ -137,5 +170,5 @@ class PostgresSession:
         if at_least and at_least > self.last_id():  # A sequence never goes back by itself.
             self.run("SELECT setval('walq_jobs_id_seq', :id)", id=at_least)
 
-    def lock_lanes(self) -> None:
-        lanes.refresh(self, list({lane for (lane,) in self.rows("SELECT walq_lock_lanes()") if lane}))
+    def skip_id(self) -> int:
+        return int(self.rows("SELECT nextval('walq_jobs_id_seq')")[0][0])

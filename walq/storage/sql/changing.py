@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ..protocol import KEEPER
 from ..records import WAITING, State
-from . import lanes
+from . import admission, ordering
 from .database import Session
 from .reading import in_state, queues_with
 from .tallies import Tallies
-from .transitions import end_waiting, now_waiting, tell_dependents, waiting_state
+from .transitions import TAKE_KEY, end_waiting, now_waiting, tell_dependents, waiting_state
 
 STEP = 1000
 """The most jobs that housekeeping touches in one transaction."""
@@ -34,17 +34,14 @@ def retry(session: Session, ids: Sequence[int], now: float) -> int:
     keyed = session.rows(
         "SELECT id FROM walq_jobs WHERE id IN :ids AND unique_while = 'unfinished' ORDER BY id", ids=chosen
     )
-    session.many(
-        """UPDATE walq_jobs AS j SET unique_held = 1 WHERE id = ? AND NOT EXISTS (SELECT 1 FROM walq_jobs AS twin
-            WHERE twin.unique_held = 1 AND twin.task = j.task AND twin.unique_key = j.unique_key)""",
-        keyed,
-    )
+    session.many(TAKE_KEY, keyed)
     session.run(
         """UPDATE walq_jobs AS j SET open_parents =
             (SELECT count(*) FROM walq_edges AS e WHERE e.child = j.id AND e.open = 1)
         WHERE id IN :ids AND open_parents > 0""",
         ids=chosen,
     )
+    out_of_line = ordering.out_of_line(session, chosen)
     revived = session.rows(
         """UPDATE walq_jobs SET state = CASE WHEN open_parents > 0 THEN 'blocked' ELSE 'pending' END,
             scheduled_for = coalesce(scheduled_for, due), due = :now, started_at = NULL, finished_at = NULL,
@@ -54,6 +51,7 @@ def retry(session: Session, ids: Sequence[int], now: float) -> int:
         ids=chosen,
         now=now,
     )
+    ordering.join_back(session, [job_id for job_id, _, _ in revived if job_id in out_of_line])
     now_waiting(session, revived)
     return len(revived)
 
@@ -80,7 +78,6 @@ def reschedule(session: Session, ids: Sequence[int], due: float, now: float) -> 
         now=now,
     )
     now_waiting(session, moved)
-    lanes.refresh(session, lanes.of_jobs(session, chosen))
     return len(moved)
 
 
@@ -105,14 +102,14 @@ def _delete(session: Session, chosen: list[int], now: float) -> int:
     tallies = Tallies(now)
     tell_dependents(session, chosen, now, tallies, deleting=True)
     tallies.write(session)
-    left = lanes.of_jobs(session, chosen)
+    ordered = admission.held_up_by(session, chosen)
     session.retire_ids()
     for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "parent"), ("edges", "child")]:
         within = f"SELECT 1 FROM walq_{table} WHERE {column} BETWEEN :low AND :high LIMIT 1"
         if session.rows(within, low=chosen[0], high=chosen[-1]):
             session.run(f"DELETE FROM walq_{table} WHERE {column} IN :ids", ids=chosen)
     session.run("DELETE FROM walq_jobs WHERE id IN :ids", ids=chosen)
-    lanes.refresh(session, left)
+    admission.wake_groups(session, ordered)
     return len(chosen)
 
 

@@ -1,247 +1,263 @@
-"""One claim: choose jobs from the eligible queues and tasks, and put them under the worker's token.
+"""One claim: read candidates, set aside what cannot start, choose among the rest, and put them under a token.
 
-Eligibility is decided per task and per lane, so jobs that cannot run are never read and never written.
+Most claims take one look. One that only cleared the way, or saw too little to choose, looks again in a transaction of
+its own, so that no lock is held for long and none is awaited while others are held.
 """
 
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections import defaultdict
 
 from ..records import Claimed, Exchange, Request
-from . import lanes
-from .database import Session
-from .lineup import Lineup
-from .rates import Ledger
+from . import parking
+from .admission import park_of
+from .candidates import Backlog, Found, Park, Refresh, Scan, Take
+from .choosing import Choice, Line
+from .database import Session, refuse_newer
+from .rates import Ledger, Usage
 
-_LARGE_BYTES_PER_CLAIM = 8 * 1024 * 1024
-_PENDING = "walq_jobs INDEXED BY walq_pending WHERE state = 'pending'"
+_MOST_READ = 2000
+_QUEUES, _MOST_QUEUES = 8, 128
+_PARKS = 32
+_MOST_LOOKS = 32
+_DEEP_ENOUGH = 256
+"""Beyond this depth, a claim that has found some jobs makes do with them."""
+_MUCH = 500
+"""After setting this many jobs aside, a worker leaves the database to others for a moment."""
+_BREAK = 0.002
+_BUSY_AGAIN = 0.01
 
-# Steps through the index from one queue and task to the next, whatever number of jobs lies between.
-_OCCUPIED = f"""
-WITH RECURSIVE q (name) AS (
-    SELECT min(queue) FROM {_PENDING}
-    UNION ALL SELECT (SELECT min(queue) FROM {_PENDING} AND queue > q.name) FROM q WHERE q.name IS NOT NULL
-), t (q, name) AS (
-    SELECT q.name, (SELECT min(task) FROM {_PENDING} AND queue = q.name) FROM q WHERE q.name IS NOT NULL
-        AND NOT EXISTS (SELECT 1 FROM walq_pauses AS p WHERE p.kind = 'queue' AND p.name = q.name)
-    UNION ALL SELECT t.q, (SELECT min(task) FROM {_PENDING} AND queue = t.q AND task > t.name)
-        FROM t WHERE t.name IS NOT NULL
-)
-SELECT t.q, t.name,
-    (SELECT group_name || rate_key FROM {_PENDING} AND queue = t.q AND task = t.name
-        ORDER BY group_name, rate_key LIMIT 1) = '',
-    (SELECT group_name || rate_key FROM {_PENDING} AND queue = t.q AND task = t.name
-        ORDER BY group_name DESC, rate_key DESC LIMIT 1) <> ''
-FROM t WHERE t.name IS NOT NULL
-    AND NOT EXISTS (SELECT 1 FROM walq_pauses AS p WHERE p.kind = 'task' AND p.name = t.name)"""
 
-Tasks = tuple[list[str], list[str]]
-"""The tasks of a queue that have pending jobs: without a lane, and with one."""
+class Memory:
+    """What earlier claims have learned. It only saves work: any claim is right without it."""
+
+    def __init__(self) -> None:
+        self.in_the_way = 0
+        """Rows that the last look had to clear away. The next reads further, to clear their like."""
+        self.queues = _QUEUES
+        self.parked_tasks: frozenset[str] = frozenset()
+        """Tasks with open parks that some worker here could not serve."""
+        self.usage: Usage = {}
 
 
 class Claim:
-    def __init__(self, session: Session, request: Request, result: Exchange) -> None:
-        self._session, self._request, self._result, self._now = session, request, result, result.at
-        self._ledger = Ledger(session, self._now)
-        self._lanes_locked = False
-        self._lineups: dict[str, Lineup] = {}
-        self._closed: dict[int, float] = {}
-        self._spent: dict[str, float] = {}
-        self._admitted: list[Claimed] = []
+    def __init__(self, worker: int, request: Request, memory: Memory, location: str) -> None:
+        self._worker, self._request, self._memory, self._location = worker, request, memory, location
+        self._skip_tasks = {task for task in memory.parked_tasks if task not in request.costs}
+        self._skip_queues: list[str] = []
+        self._depth, self._looks = 1, 0
+        self._batch: Claimed | None = None
+        self._cleared = 0
+        self.again = True
+        """Whether to take another look now."""
 
-    def make(self, worker: int) -> None:
-        queues = self._eligible()
-        jobs = self._choose(queues) if queues else []
-        if jobs and not self._session.run(
-            "UPDATE walq_workers SET beat = beat + 1, seen_at = :now WHERE id = :id", id=worker, now=self._now
-        ):
-            self._result.evicted = True
+    def scan(self, now: float) -> Scan:
+        request, batch, depth = self._request, self._batch, self._depth
+        start = request.first_queue or (request.last_queue and request.last_queue + "\x01")
+        queues = request.queues if request.strict else sorted(request.queues, key=lambda name: (name < start, name))
+        size = request.batches[batch.task].size if batch else 0
+        jobs = size + 1 if batch else request.limit + 1
+        most_queues = 1 if request.strict else min(request.limit, self._memory.queues) * depth
+        return Scan(
+            worker=self._worker,
+            now=now,
+            jobs=max(jobs, min(jobs * depth + 4 * self._memory.in_the_way, _MOST_READ)),
+            most_queues=min(most_queues, _MOST_READ),
+            queues=[batch.queue] if batch else queues,
+            start=start,
+            depth=min(depth, jobs),
+            width=size or (0 if request.serial else min(request.width, request.limit)),
+            parks=min(_PARKS * depth + self._memory.in_the_way, _MOST_READ),
+            batches={task: each.size for task, each in request.batches.items()},
+            task=batch.task if batch else None,
+            skip_queues=self._skip_queues,
+            skip_tasks=list(self._skip_tasks),
+            skip_suspects=request.suspects == "skip",
+        )
+
+    def look(self, session: Session, scan: Scan, found: Found, result: Exchange) -> None:
+        """Act on what one scan has found."""
+        refuse_newer(found.version, self._location)
+        self.again, self._cleared, self._looks = False, 0, self._looks + 1
+        if found.evicted:
+            result.evicted = True
             return
-        if jobs:
-            self._take(worker, jobs)
-        if self._lanes_locked:
-            self._update_lanes(jobs)
-        self._result.jobs = jobs
-
-    def _lock_lanes(self) -> None:
-        if not self._lanes_locked:
-            self._session.lock_lanes()
-            self._lanes_locked = True
-            self._retry_at(lanes.reopen(self._session, self._now))
-
-    def _retry_at(self, time: float | None) -> None:
-        if time is not None and (self._result.retry_at is None or time < self._result.retry_at):
-            self._result.retry_at = time
-
-    def _eligible(self) -> dict[str, Tasks]:
-        """The queues that have something for this worker, in the order to serve them."""
-        request = self._request
-        found: dict[str, Tasks] = {}
-        for queue, task, plain, laned in self._session.rows(_OCCUPIED):
-            if task not in request.costs or (request.queues and queue not in request.queues):
-                continue
-            if task in request.batches and not self._gathered(queue, task):
-                continue
-            if laned or task in request.rates:
-                self._lock_lanes()
-            if task in request.rates and (until := self._spent_until(task)):
-                # The task's own key is spent. That leaves only jobs with keys of their own.
-                plain, laned = False, laned and lanes.has_keyed(self._session, queue, task)
-                self._spent[task] = until
-                self._retry_at(until)
-            if plain:
-                found.setdefault(queue, ([], []))[0].append(task)
-            if laned:
-                found.setdefault(queue, ([], []))[1].append(task)
-        if len(found) < 2:
-            return found
-        if request.strict and request.queues:
-            return {queue: found[queue] for queue in request.queues if queue in found}
-        return dict(sorted(found.items(), key=lambda item: (item[0] <= request.last_queue, item[0])))
-
-    def _spent_until(self, task: str) -> float | None:
-        rate, key = self._request.rates[task]
-        return self._ledger.closed_until(key, rate)
-
-    def _gathered(self, queue: str, task: str) -> bool:
-        self._lock_lanes()  # Otherwise jobs that another claim is taking would be counted.
-        batch = self._request.batches[task]
-        ((count, first),) = self._session.rows(
-            f"""SELECT count(*), min(due) FROM
-            (SELECT due FROM {_PENDING} AND queue = :queue AND task = :task LIMIT :size) AS first""",
-            queue=queue,
-            task=task,
-            size=batch.size,
-        )
-        if 0 < count < batch.size and first + batch.wait > self._now:
-            self._retry_at(first + batch.wait)
-            return False
-        return bool(count)
-
-    def _line_up(self, queue: str, tasks: Tasks, limit: int, width: int, depth: int) -> Iterator[Claimed]:
-        lineup = Lineup(self._session, queue, limit, width, self._request.suspects == "skip", depth)
-        self._lineups[queue] = lineup
-        lineup.read(*tasks, self._spent)
-        self._closed |= {lane: self._spent[task] for lane, task in lineup.spent_lanes.items()}
-        rated = any(task in self._request.rates for names in tasks for task in names)
-        return lineup.jobs(self._admit if rated else None)
-
-    def _rate_key(self, job: Claimed) -> str:
-        return job.rate_key or self._request.rates[job.task][1]
-
-    def _admit(self, job: Claimed) -> bool:
-        if job.task not in self._request.rates:
-            return True
-        until = self._ledger.closed_until(self._rate_key(job), self._request.rates[job.task][0])
-        if until is None:
-            self._ledger.reserve(self._rate_key(job), job.id)
-            self._admitted.append(job)
-        elif lane := self._lineups[job.queue].lane_of.get(job.id):
-            self._closed[lane] = until
-        self._retry_at(until)
-        return until is None
-
-    def _release_rates(self, keep: list[Claimed]) -> None:
-        """Give back what was reserved for jobs that were admitted and then not taken."""
-        kept = {job.id for job in keep}
-        for job in self._admitted:
-            if job.id not in kept:
-                self._ledger.release(self._rate_key(job), job.id)
-                self._closed.clear()
-        self._admitted = [job for job in self._admitted if job.id in kept]
-
-    def _candidates(self, queues: dict[str, Tasks], limit: int, width: int) -> list[Claimed]:
-        """Up to one job more than `limit`. Groups are read deeper until there are `width`, or no more."""
-        depth = 1
-        while True:
-            self._release_rates([])
-            line = self._take_turns(queues, limit, width, depth)
-            shallow = any(lineup.shallow and queues[q][1] for q, lineup in self._lineups.items() if q in queues)
-            if len(line) >= width or not shallow or depth >= width:
-                return line
-            depth *= 4
-
-    def _take_turns(self, queues: dict[str, Tasks], limit: int, width: int, depth: int) -> list[Claimed]:
-        strict = self._request.strict
-        share = limit if strict else max(-(-limit // len(queues)), width)
-        line: list[Claimed] = []
-        turns: deque[Iterator[Claimed]] = deque()
-        for queue, tasks in queues.items():
-            if first := next(jobs := self._line_up(queue, tasks, share, width, depth), None):
-                line.append(first)
-                turns.append(jobs)
-            if turns and (strict or len(line) > limit):
-                break
-        while len(turns) > 1 and len(line) <= limit:
-            if job := next(jobs := turns.popleft(), None):
-                line.append(job)
-                turns.append(jobs)
-        if turns:
-            line += islice(turns[0], limit + 1 - len(line))
-        return line
-
-    def _fitting(self, candidates: list[Claimed]) -> int:
-        """How many of the candidates go into this claim."""
-        request, first = self._request, candidates[0]
-        if first.suspect:
-            self._result.suspect_next = request.suspects == "stop"
-            return 0 if self._result.suspect_next else 1
-        limit = request.limit
-        if len(candidates) <= limit:
-            limit = -(-len(candidates) // (1 + request.idle_peers))
-        costs, batches, budget, room = request.costs, request.batches, request.budget, _LARGE_BYTES_PER_CLAIM
-        for count, job in enumerate(candidates[:limit]):
-            budget -= costs[job.task]
-            if job.size:
-                room -= job.size
-            if count and (job.suspect or room < 0 or job.task in batches or (budget < 0 and count >= request.width)):
-                return count
-        return limit
-
-    def _choose(self, queues: dict[str, Tasks]) -> list[Claimed]:
-        candidates = self._candidates(queues, self._request.limit, min(self._request.width, self._request.limit))
-        if not candidates:
-            jobs = []
-        elif (batch := self._request.batches.get((first := candidates[0]).task)) and not first.suspect:
-            plain, laned = ([task for task in names if task == first.task] for names in queues[first.queue])
-            line = self._candidates({first.queue: (plain, laned)}, batch.size, batch.size)
-            jobs = [job for job in line[: batch.size] if not job.suspect]
+        if found.opens_at is not None and found.opens_at < parking.NEVER:
+            result.ask_again_at(found.opens_at if found.opens_at > scan.now else scan.now + _BREAK)
+        if not (found.backlogs or found.more_arrivals or self._batch):
+            return
+        request, skipped = self._request, len(self._skip_tasks)
+        ledger = Ledger(session, scan.now, request.rates)
+        ledger.read_for(found.backlogs, self._memory.usage if session.remote else None)
+        paused = self._paused_tasks(session, scan, found)
+        sifted = [self._sift(session, scan, backlog, paused, ledger, result) for backlog in found.backlogs]
+        lines = [line for line, _ in sifted]
+        choice = Choice(lines, request, ledger, request.batches[scan.task].size if scan.task else 0)
+        unread = any(line.cut for line in lines) or (found.next_queue is not None and not request.strict)
+        if too_few := bool(choice.jobs) and choice.short and unread and self._depth < _DEEP_ENOUGH:
+            choice.jobs = []
+            for line in lines:
+                line.taken = []
+        refreshes = [refresh for line, kept in sifted if (refresh := _refresh(line, kept)).names]
+        if choice.jobs:
+            self._take(session, scan, choice, refreshes, ledger, result)
+            self._pass_on(session, found, lines, choice, result)
         else:
-            jobs = candidates[: self._fitting(candidates)]
-        if self._admitted:
-            self._release_rates(jobs)
-        if jobs:
-            # Pass the wake-up on for whatever is left.
-            cut = len(candidates) > self._request.limit
-            left = {job.queue for job in (candidates if cut else candidates[len(jobs) :])}
-            self._session.rings |= left | {q for q in queues if q not in self._lineups or self._lineups[q].unread}
-        elif self._closed or any(lineup.stale_lanes for lineup in self._lineups.values()):
-            self._retry_at(self._now + (0 if self._closed else 0.05))
-        return jobs
+            self._cleared += session.claims.refresh(refreshes) if refreshes else 0
+            moved = bool(self._cleared) or len(self._skip_tasks) > skipped or found.more_arrivals
+            result.suspect_next = choice.suspect_next
+            if too_few:
+                self._depth *= 4
+            self.again = too_few or (not choice.suspect_next and self._plan(found, lines, choice, moved))
+        self._memory.in_the_way = self._cleared
+        if self.again and not too_few and (self._looks >= _MOST_LOOKS or self._cleared >= _MUCH):
+            self.again, result.unfinished = False, True
+            result.ask_again_at(scan.now + (_BREAK if self._cleared >= _MUCH else 0))
 
-    def _take(self, worker: int, jobs: list[Claimed]) -> None:
-        self._session.run(
-            """UPDATE walq_jobs SET state = 'running', token = :token, worker = :worker, started_at = :now,
-                unique_held = CASE WHEN unique_while = 'waiting' THEN 0 ELSE unique_held END
-            WHERE id IN :ids""",
-            token=self._request.token,
-            worker=worker,
-            now=self._now,
-            ids=[job.id for job in jobs],
-        )
+    @staticmethod
+    def _paused_tasks(session: Session, scan: Scan, found: Found) -> set[str]:
+        if len(found.paused_tasks) < scan.most_pauses:
+            return set(found.paused_tasks)
+        met = {job.task for backlog in found.backlogs for job in backlog.jobs}
+        met |= {park.task for backlog in found.backlogs for park in backlog.parks}
+        sql = "SELECT name FROM walq_pauses WHERE kind = 'task' AND name IN :met"
+        return {name for (name,) in session.rows(sql, met=list(met))}
+
+    def _sift(
+        self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: Exchange
+    ) -> tuple[Line, list[str]]:
+        """Set aside what cannot start. Returns the line of the rest, and the groups of the jobs that were parked."""
+        request = self._request
+        self._cleared += backlog.filled
+        if backlog.busy:
+            result.ask_again_at(scan.now + _BUSY_AGAIN)
+            session.rings.add(backlog.queue)
+        barred_parks = self._sift_parks(session, scan, backlog, paused, ledger, result) if backlog.parks else set()
+        tasks = {job.task for job in backlog.jobs}
+        barred = tasks if backlog.paused else {task for task in tasks if task in paused or task not in request.costs}
+        batches = () if scan.task else request.batches
+        parks: defaultdict[int, list[int]] = defaultdict(list)
+        aside, kept = set(), set()
+        if barred or ledger.any_spent or not tasks.isdisjoint(batches):
+            for job in backlog.jobs:
+                if job.park in barred_parks:
+                    continue
+                if job.task in barred or job.task in batches:
+                    if job.park:
+                        continue
+                    parks[park_of(job.task)].append(job.id)
+                elif ledger.frees_at(job.task, job.rate_key) is not None:
+                    parks[park_of(job.task, job.rate_key)].append(job.id)
+                else:
+                    continue
+                kept.add(job.group)
+                if job.task in barred or job.task not in batches:  # A batch job still shows where its batch stands.
+                    aside.add(job.id)
+        if parks:
+            parking.park(session, parks)
+            self._cleared += sum(map(len, parks.values()))
+            session.rings.add(backlog.queue)  # Another worker may be able to run them.
+        return Line(backlog, scan, aside, barred_parks), list(kept)
+
+    def _sift_parks(
+        self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: Exchange
+    ) -> set[int]:
+        """Close, drop and rotate parks. Returns those that this claim must not take from."""
+        request, queue, parks = self._request, backlog.queue, backlog.parks
+        unserved = {p.id: p.task for p in parks if backlog.paused or p.task in paused or p.task not in request.costs}
+        spent = {
+            p.id: until
+            for p in parks
+            if p.id not in unserved and p.id != park_of(p.task) and (until := ledger.frees_at(p.task, p.rate_key))
+        }
+        if unserved:
+            closed = parking.close_unserved(session, queue, unserved)
+            self._cleared += len(closed)
+            if (others := {task for park, task in unserved.items() if park not in closed}) and not backlog.paused:
+                self._skip_tasks |= others
+                self._memory.parked_tasks |= others
+        if spent:
+            self._cleared += parking.close_until(session, queue, spent)
+            result.ask_again_at(min(spent.values()))
+        barred = unserved.keys() | spent.keys()
+        if empty := {p.id for p in parks if not p.has_groups} - barred - {job.park for job in backlog.jobs}:
+            self._cleared += parking.drop_empty(session, queue, empty)
+        if len(parks) == scan.parks:
+            parking.send_to_back(session, queue, {p.id for p in parks} - barred, scan.now)
+        return barred | self._ungathered([p for p in parks if p.id not in barred], scan.now, result)
+
+    def _ungathered(self, parks: list[Park], now: float, result: Exchange) -> set[int]:
+        """The parks of the batch tasks whose batch is neither full nor due."""
+        waiting = set()
+        for task in {park.task for park in parks if park.oldest is not None}:
+            batch, own = self._request.batches[task], [park for park in parks if park.task == task]
+            due = min(park.oldest for park in own if park.oldest is not None) + batch.wait
+            if sum(park.jobs for park in own) < batch.size and due > now:
+                result.ask_again_at(due)
+                waiting |= {park.id for park in own}
+        return waiting
+
+    def _plan(self, found: Found, lines: list[Line], choice: Choice, moved: bool) -> bool:
+        """After a look that took nothing: prepare the next, and say whether it could do better."""
+        if choice.batch:
+            # While its like are still being parked, the batch would go smaller than it could.
+            size, parks = self._request.batches[choice.batch.task].size, [p for b in found.backlogs for p in b.parks]
+            if choice.batch.park and (not moved or sum(p.jobs for p in parks if p.task == choice.batch.task) >= size):
+                self._batch, self._depth = choice.batch, 1
+        elif moved:
+            self._batch = None
+        elif any(line.cut for line in lines) and self._depth < _MOST_READ:
+            self._depth *= 4
+        elif self._batch:
+            self._skip_tasks.add(self._batch.task)
+            self._batch, self._depth = None, 1
+        elif found.next_queue is None:
+            return False
+        else:
+            self._skip_queues = [*self._skip_queues, *(line.backlog.queue for line in lines)]
+        return True
+
+    def _take(
+        self, session: Session, scan: Scan, choice: Choice, refreshes: list[Refresh], ledger: Ledger, result: Exchange
+    ) -> None:
+        request, jobs = self._request, choice.jobs
         if large := {job.id: job for job in jobs if job.size}:
-            for job_id, args in self._session.rows(
-                "SELECT job, args FROM walq_payloads WHERE job IN :ids", ids=list(large)
-            ):
+            sql = "SELECT job, args FROM walq_payloads WHERE job IN :ids"
+            for job_id, args in session.rows(sql, ids=list(large)):
                 large[job_id].args = args
+        slot = request.token if request.serial and not scan.task else None
+        ids, start_by = [job.id for job in jobs], scan.now + request.start_within
+        session.claims.take(
+            Take(request.token, self._worker, scan.now, slot, ids, refreshes, start_by, ledger.starts())
+        )
+        result.jobs = jobs
 
-    def _update_lanes(self, jobs: list[Claimed]) -> None:
-        self._ledger.record(self._request.token, self._now + self._request.start_within)
-        for queue, lineup in self._lineups.items():
-            taken = [job for job in jobs if job.queue == queue]
-            served = {lineup.lane_of[job.id] for job in taken if job.id in lineup.lane_of}
-            lanes.refresh(self._session, list(served.union(lineup.stale_lanes)))
-            if taken and lineup.has_groups:
-                last_turns = dict.fromkeys(job.group for job in reversed(taken))
-                lanes.send_to_back(self._session, queue, list(reversed(last_turns)))
-        lanes.close_until(self._session, [(until, lane) for lane, until in self._closed.items()])
+    def _pass_on(self, session: Session, found: Found, lines: list[Line], choice: Choice, result: Exchange) -> None:
+        """Wake others for whatever is left, and say where and how the next claim should look."""
+        left = {line.backlog.queue for line in lines if line.cut or len(line.backlog.jobs) > len(line.taken)}
+        left |= {line.backlog.queue for line in lines if line.backlog.edges or line.backlog.parks}
+        if found.next_queue is not None:
+            left.add(found.next_queue)
+        session.rings |= left
+        result.more = bool(left) and not choice.filled
+        all_served = all(line.taken or not line.backlog.jobs for line in lines)
+        result.next_queue = choice.next_queue or (found.next_queue if all_served else None)
+        if found.next_queue is not None and not self._request.strict:
+            queues = self._memory.queues
+            few = not choice.filled and 2 * len(choice.jobs) < self._request.limit
+            self._memory.queues = min(2 * queues, _MOST_QUEUES) if few else max(queues - 1, _QUEUES)
+
+
+def _refresh(line: Line, kept: list[str]) -> Refresh:
+    """The groups that were served, in the order of their last turns, and then those whose rows look out of date."""
+    backlog = line.backlog
+    if not backlog.names:
+        return Refresh(backlog.queue, [], [], 0, [])
+    served = list(dict.fromkeys([job.group for job in reversed(line.taken)]))[::-1]
+    right = {(job.group, job.priority) for job in backlog.jobs}
+    stale = {
+        name
+        for name, priority, depth in zip(backlog.names, backlog.priorities, backlog.depths, strict=True)
+        if depth and (name, priority) not in right
+    }
+    others = stale.union(kept).difference(served, [""])
+    parks = [0, *(park.id for park in backlog.parks if park.has_groups)]
+    return Refresh(backlog.queue, [*served, *others], parks, len(served), kept)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ...errors import StorageError
-from . import changing, lanes
+from . import admission, changing
 from .database import Database, Row, Served, Session
 
 Progress = Callable[[int, int], None]
@@ -13,8 +13,7 @@ _PAGE = 2000
 _LARGE_PAGE = 8
 _JOBS = """id state queue task group_name rate_key priority due enqueued_at scheduled_for started_at finished_at ttl
     token worker attempts crashes suspect cancel committed open_parents group_limit unique_key unique_while
-    unique_held size meta progress args result"""
-_LANES = "queue group_name task rate_key grouped not_before priority turn tie group_limit limit_from"
+    unique_held size meta progress args result park ordered place slot"""
 # Tables that are read at once.
 _SMALL = {
     "group_limits": "queue group_name group_limit",
@@ -24,7 +23,8 @@ _SMALL = {
     "workers": "id beat seen_at keeper_pid info",
     "tasks": "name boot definition",
     "schedules": "name rule job next_at declared last_at last_job skipped boot",
-    "tallies": "at queue task outcome bucket shard runs ran waited",
+    "tallies": "at queue task outcome bucket runs ran waited",
+    "tally_log": "tallies",
 }
 # Tables that follow the jobs: the job's column, all columns, and the order to keep.
 _OF_JOBS = {
@@ -58,29 +58,17 @@ def _pages(source: Session) -> Iterator[list[int]]:
             yield page
 
 
-def _copy_turns(source: Session, target: Session) -> None:
-    """Lanes hold what the jobs cannot tell: whose turn it is, and the latest limit that a group was given."""
-    target.many(
-        "INSERT INTO walq_meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-        _read(source, "meta", "name value", "WHERE substr(name, 1, 4) = 'turn'"),
-    )
-    after = 0
-    while rows := _read(source, "lanes", f"id {_LANES}", f"WHERE id > :after ORDER BY id LIMIT {_PAGE}", after=after):
-        _write(target, "lanes", _LANES, [row[1:] for row in rows])
-        after = rows[-1][0]
-
-
 def _copy_all(source: Session, target: Session, progress: Progress) -> int:
     total, done = source.rows("SELECT count(*) FROM walq_jobs")[0][0], 0
     progress(done, total)
     for table, columns in _SMALL.items():
         _write(target, table, columns, _read(source, table, columns))
-    _copy_turns(source, target)
     for ids in _pages(source):
         for table, (key, columns, order) in _OF_JOBS.items():
             within = f"WHERE {key} BETWEEN :low AND :high ORDER BY {order}"
             _write(target, table, columns, _read(source, table, columns, within, low=ids[0], high=ids[-1]))
-        lanes.arrive(target, ids)  # For those that no claim had yet brought into their lanes.
+        admission.add_pending(target, ids)
+        admission.wake_groups(target, admission.held_up_by(target, ids))
         progress(done := done + len(ids), total)
     return done
 

@@ -9,6 +9,9 @@ that it does not speak:
     FOR UPDATE              row locks, also FOR SHARE and SKIP LOCKED; nothing where one writer holds all
     FOR UPDATE /* NO KEY */ a row lock that does not wait for `Guest.hold_parents`
     greatest(a, b)          the larger value
+    json_each(:list) AS x   a table of the texts in a JSON array, as x.value
+
+The statements of a claim are not shared: see `candidates`.
 """
 
 from abc import ABC, abstractmethod
@@ -19,6 +22,7 @@ from typing import Any, Protocol
 
 from ...errors import DatabaseBusy, StorageError
 from ..protocol import Listener
+from .candidates import ClaimStatements
 
 PATIENCE = 5.0
 """How long a producer or an operator waits for a busy database."""
@@ -36,8 +40,10 @@ class Session(Protocol):
     connection: Any
     rings: set[str]
     """Bells to ring once the transaction has committed."""
-    shard: int
-    """Differs between concurrent writers, so that they add to different tally rows."""
+    remote: bool
+
+    @property
+    def claims(self) -> ClaimStatements: ...
 
     def rows(self, sql: str, /, **parameters: Any) -> list[Row]: ...
 
@@ -55,19 +61,12 @@ class Session(Protocol):
     def retire_ids(self, at_least: int = 0) -> None:
         """Make sure that no id so far, and none up to `at_least`, is given again, whatever is deleted."""
 
-    def lock_lanes(self) -> None:
-        """Become the only one to change lanes and rates until the commit, and bring arrivals into lanes.
-
-        Callers wait for no job's row lock after this.
-        """
+    def skip_id(self) -> int:
+        """A number above every id so far, and below every later one."""
 
 
 class Guest(ABC):
     """A session in a caller's transaction, beside other writers. It may stay open for any time, on an old snapshot."""
-
-    @abstractmethod
-    def leave_lanes(self, ids: Sequence[int]) -> None:
-        """Have the first `lock_lanes` after the commit refresh the lanes that these jobs are in now."""
 
     @abstractmethod
     def hold_parents(self, ids: Sequence[int]) -> dict[int, str]:
@@ -134,7 +133,7 @@ def migrations(package: str) -> list[str]:
     return [script.read_text("utf-8") for script in sorted(scripts, key=lambda entry: entry.name)]
 
 
-VERSION = 1
+VERSION = 2
 
 
 def refuse_newer(version: int, location: str) -> None:

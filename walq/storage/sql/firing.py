@@ -45,7 +45,7 @@ def fire(
         skipped=skipped,
     ):
         return None
-    inserted = inserting.insert(session, jobs, now)
+    inserted = inserting.insert(session, jobs, now, may_mix=True)  # Nobody is there to hear a refusal.
     if jobs:
         session.run(
             "UPDATE walq_schedules SET last_at = :at, last_job = :job WHERE name = :name",

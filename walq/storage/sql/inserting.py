@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import InvalidOption
 from ..protocol import KEEPER
 from ..records import FINISHED, Inserted, NewJob, Placement, State
-from . import lanes, reading
+from . import admission, ordering, reading
 from .database import Guest, Session
 from .transitions import end_waiting, now_waiting, waiting_state
 
@@ -16,7 +16,8 @@ LARGE = 1500
 
 def is_simple(job: NewJob) -> bool:
     """Whether the job is one row and nothing else."""
-    return not (job.group or job.rate_key or job.unique or job.placement.after or len(job.args) > LARGE)
+    placement = job.placement
+    return not (job.group or job.rate_key or job.unique or placement.after or placement.batch or len(job.args) > LARGE)
 
 
 def placed(placement: Placement, now: float) -> dict[str, Any]:
@@ -38,16 +39,19 @@ def bell_for(row: Mapping[str, Any]) -> str:
     return str(row["queue"]) if row["state"] == "pending" else KEEPER
 
 
-def insert(session: Session, jobs: Sequence[NewJob], now: float) -> Inserted:
+def insert(session: Session, jobs: Sequence[NewJob], now: float, may_mix: bool = False) -> Inserted:
     if not jobs:
         return Inserted(now, [])
+    needs_admission = any(job.group or job.placement.batch for job in jobs)
+    if needs_admission and not may_mix:
+        ordering.refuse_mixing(session, jobs)
     ids = list(_insert_rows(session, jobs, now))
     duplicates = _find_holders(session, jobs, ids, now) if any(job.unique for job in jobs) else set()
     fresh = [pair for at, pair in enumerate(zip(ids, jobs, strict=True)) if at not in duplicates]
     if large := [(job_id, job.args) for job_id, job in fresh if len(job.args) > LARGE]:
         session.many("INSERT INTO walq_payloads (job, args) VALUES (?, ?)", large)
-    if keyed := [job_id for job_id, job in fresh if job.group or job.rate_key]:
-        lanes.arrive(session, keyed)
+    if needs_admission:
+        admission.add_new(session, fresh, now)
     if children := [(job_id, job.placement) for job_id, job in fresh if job.placement.after]:
         _link(session, children, now)
     for at in sorted(duplicates):
@@ -73,9 +77,10 @@ def _insert_rows(session: Session, jobs: Sequence[NewJob], now: float) -> Sequen
             same.pop(name, None)
             each[name] = values
 
-    rows = [same]
+    rows, placements = [same], [first]
     if any(job.placement is not first and job.placement != first for job in jobs):
-        rows = [placed(job.placement, now) for job in jobs]
+        placements = [job.placement for job in jobs]
+        rows = [placed(placement, now) for placement in placements]
         for name in rows[0]:
             column(name, lambda row, name=name: row[name], rows)  # type: ignore[misc]
     session.rings.update(map(bell_for, rows))
@@ -90,6 +95,9 @@ def _insert_rows(session: Session, jobs: Sequence[NewJob], now: float) -> Sequen
         column("unique_key", lambda job: job.unique)
         column("unique_while", lambda job: job.placement.unique_while if job.unique else None)
         column("unique_held", lambda job: int(job.unique is not None))
+    if any(p.ordered or p.batch for p in placements):
+        column("park", admission.first_park)
+        column("ordered", lambda job: job.placement.ordered)
     return session.insert_jobs(same, each)
 
 
@@ -130,10 +138,13 @@ def _find_holders(session: Session, jobs: Sequence[NewJob], ids: list[int], now:
 
 def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
     """Debounce: give the waiting job the new arguments and start."""
-    large, left = len(job.args) > LARGE, lanes.of_jobs(session, [job_id])
+    large, placement = len(job.args) > LARGE, job.placement
+    before = admission.held_up_by(session, [job_id])
+    stays = bool(placement.ordered) and [group for _, group in before] == [job.group]
     moved = session.rows(
         f"""UPDATE walq_jobs SET args = :args, size = :size, meta = :meta, group_name = :group, due = :due,
-            rate_key = :rate_key, group_limit = :limit,
+            rate_key = :rate_key, group_limit = :limit, ordered = :ordered,
+            park = CASE WHEN :stays = 0 THEN :park WHEN place = 0 THEN 0 ELSE park END,
             state = CASE WHEN state = 'blocked' THEN state ELSE {waiting_state(":due")} END
         WHERE id = :id AND token IS NULL AND finished_at IS NULL RETURNING id, state, queue""",
         id=job_id,
@@ -142,8 +153,11 @@ def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
         meta=job.meta,
         group=job.group,
         rate_key=job.rate_key,
-        limit=job.placement.group_limit,
-        due=job.placement.due(now),
+        limit=placement.group_limit,
+        ordered=placement.ordered,
+        stays=int(stays),
+        park=admission.first_park(job),
+        due=placement.due(now),
         now=now,
     )
     if not moved:
@@ -151,8 +165,10 @@ def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
     session.run("DELETE FROM walq_payloads WHERE job = :id", id=job_id)
     if large:
         session.run("INSERT INTO walq_payloads (job, args) VALUES (:id, :args)", id=job_id, args=job.args)
+    if not stays:
+        ordering.join_back(session, [job_id] if placement.ordered else [])
+        admission.wake_groups(session, before)
     now_waiting(session, moved)
-    lanes.refresh(session, left)
 
 
 def _link(session: Session, children: Sequence[tuple[int, Placement]], now: float) -> None:

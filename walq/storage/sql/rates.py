@@ -6,67 +6,108 @@ A job that goes back unstarted gets its start refunded.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 
 from ...units import Rate
 from ..protocol import CLOCK_STEP
-from . import lanes
+from ..records import Claimed
+from . import parking
+from .admission import as_json
+from .candidates import Backlog, Starts
 from .database import Session
+
+Usage = dict[tuple[str, float], tuple[int, float]]
+"""By key and window: the starts that were in the window, and when that was read."""
+
+_REMEMBERED_FOR = 1.0
+_MOST_REMEMBERED = 10_000
+_IN_WINDOW = "FROM walq_starts WHERE rate_key = k.value AND at > :since ORDER BY at, total LIMIT 1"
+
+
+def _read(session: Session, keys: Collection[str], window: float, now: float) -> Iterable[tuple[str, int, float]]:
+    """For each key, the starts in the window, and when the oldest of them leaves it."""
+    for key, used, oldest in session.rows(
+        f"""SELECT k.value,
+            (SELECT total FROM walq_starts WHERE rate_key = k.value ORDER BY at DESC, total DESC LIMIT 1)
+            - (SELECT total - starts {_IN_WINDOW}), (SELECT at {_IN_WINDOW}) FROM json_each(:keys) AS k""",
+        keys=as_json(keys),
+        since=now - window,
+    ):
+        yield key, used or 0, (oldest or now) + window
+
+
+def frees_at(session: Session, key: str, rate: Rate, now: float) -> float | None:
+    ((_, used, time),) = _read(session, [key], rate.window, now)
+    return time if used >= rate.count else None
 
 
 class Ledger:
-    """The rates that one claim meets."""
+    """The rates that one claim meets. `rates` has, by task, its rate and the key of the jobs that carry none."""
 
-    def __init__(self, session: Session, now: float) -> None:
-        self._session, self._now = session, now
-        self._last: dict[str, tuple[float, int]] = {}
+    def __init__(self, session: Session, now: float, rates: Mapping[str, tuple[Rate, str]]) -> None:
+        self._session, self._now, self._rates = session, now, rates
         self._used: dict[tuple[str, float], tuple[int, float]] = {}
-        self._reserved: defaultdict[str, set[int]] = defaultdict(set)
+        self._reserved: defaultdict[str, list[int]] = defaultdict(list)
+        self._room: defaultdict[str, dict[float, int]] = defaultdict(dict)
+        self._remembered: Usage | None = None
+        self.in_use = self.any_spent = False
 
-    def _window(self, key: str, rate: Rate) -> tuple[int, float]:
-        """The starts in the window, and when the oldest of them leaves it."""
-        if (key, rate.window) not in self._used:
-            ends = self._session.rows(
-                """SELECT * FROM (SELECT 0, at, total FROM walq_starts WHERE rate_key = :key
-                    ORDER BY at DESC, total DESC LIMIT 1) AS last
-                UNION ALL SELECT * FROM (SELECT 1, at, total - starts FROM walq_starts
-                    WHERE rate_key = :key AND at > :since ORDER BY at, total LIMIT 1) AS first ORDER BY 1""",
-                key=key,
-                since=self._now - rate.window,
-            )
-            self._last[key] = ends[0][1:] if ends else (0.0, 0)
-            _, oldest, before = ends[1] if len(ends) == 2 else (1, self._now, self._last[key][1])
-            self._used[key, rate.window] = (self._last[key][1] - before, oldest + rate.window)
-        return self._used[key, rate.window]
+    def read_for(self, backlogs: Sequence[Backlog], remembered: Usage | None) -> None:
+        """A key that is `remembered` as far from spent is not read again, since taking the jobs checks it."""
+        if not (rates := self._rates):
+            return
+        met = {(job.task, job.rate_key) for backlog in backlogs for job in backlog.jobs if job.task in rates}
+        met |= {(park.task, park.rate_key) for backlog in backlogs for park in backlog.parks if park.task in rates}
+        unknown: defaultdict[float, set[str]] = defaultdict(set)
+        for task, own_key in met:
+            rate, key = rates[task][0], own_key or rates[task][1]
+            used, read_at = (remembered or {}).get((key, rate.window), (0, float("-inf")))
+            if 2 * used < rate.count and 0 <= self._now - read_at < _REMEMBERED_FOR:
+                self._used[key, rate.window] = (used, self._now)
+            else:
+                unknown[rate.window].add(key)
+        if remembered is not None and len(remembered) > _MOST_REMEMBERED:
+            remembered.clear()
+        for window, keys in unknown.items():
+            for key, used, time in _read(self._session, keys, window, self._now):
+                self._used[key, window] = (used, time)
+                if remembered is not None:
+                    remembered[key, window] = (used, self._now)
+        self._remembered, self.in_use = remembered, bool(met)
+        self.any_spent = any(self.frees_at(task, key) is not None for task, key in met)
 
-    def closed_until(self, key: str, rate: Rate) -> float | None:
-        """None if one more job may start."""
-        used, frees_at = self._window(key, rate)
-        return frees_at if used + len(self._reserved[key]) >= rate.count else None
+    def frees_at(self, task: str, own_key: str) -> float | None:
+        """None unless the rate was spent before this claim."""
+        if task not in self._rates:
+            return None
+        rate, shared_key = self._rates[task]
+        used, time = self._used[own_key or shared_key, rate.window]
+        return time if used >= rate.count else None
 
-    def reserve(self, key: str, job: int) -> None:
-        self._reserved[key].add(job)
+    def allows(self, job: Claimed) -> bool:
+        if job.task not in self._rates:
+            return True
+        rate, shared_key = self._rates[job.task]
+        key = job.rate_key or shared_key
+        return self._used[key, rate.window][0] + len(self._reserved[key]) < rate.count
 
-    def release(self, key: str, job: int) -> None:
-        self._reserved[key].discard(job)
+    def reserve(self, job: Claimed) -> None:
+        rate, shared_key = self._rates[job.task]
+        key = job.rate_key or shared_key
+        self._reserved[key].append(job.id)
+        room, left = self._room[key], rate.count - len(self._reserved[key])
+        room[rate.window] = min(room.get(rate.window, left), left)
 
-    def record(self, token: int, start_by: float) -> None:
-        keep: dict[str, float] = {}
-        for key, window in self._used:
-            keep[key] = max(window, keep.get(key, 0.0))
-        rows = []
-        for key, jobs in self._reserved.items():
-            if jobs:
-                last_at, total = self._last[key]
-                at = max(start_by, last_at)
-                rows.append((token, key, at, total + len(jobs), len(jobs), at + keep[key], str(sorted(jobs))))
-        self._session.many(
-            """INSERT INTO walq_starts (token, rate_key, at, total, starts, keep_until, jobs)
-            VALUES (?, ?, ?, ?, ?, ?, ?)""",
-            rows,
-        )
+    def starts(self) -> list[Starts]:
+        """What the claim must enter."""
+        longest: dict[str, float] = {}
+        for key, window in self._used if self._room else ():
+            longest[key] = max(window, longest.get(key, 0.0))
+            if self._remembered and (known := self._remembered.get((key, window))):
+                self._remembered[key, window] = (known[0] + len(self._reserved[key]), known[1])
+        return [Starts(key, self._reserved[key], longest[key], list(room.items())) for key, room in self._room.items()]
 
 
 def refund(session: Session, unstarted: Sequence[tuple[int, int]]) -> None:
@@ -75,10 +116,11 @@ def refund(session: Session, unstarted: Sequence[tuple[int, int]]) -> None:
     entries = session.rows("SELECT token, rate_key, jobs FROM walq_starts WHERE token IN :tokens", tokens=tokens)
     if not entries:
         return
-    session.lock_lanes()
+    session.claims.lock_rates([key for _, key, _ in entries])
     entry = "token = :token AND rate_key || '' = :key"
     for token, key, jobs in entries:
-        starts = sum((job, token) in claims for job in msgspec.json.decode(jobs))
+        if not (starts := sum((job, token) in claims for job in msgspec.json.decode(jobs))):
+            continue
         which = {"token": token, "key": key, "starts": starts}
         for at, total in session.rows(
             f"UPDATE walq_starts SET starts = starts - :starts WHERE {entry} RETURNING at, total", **which
@@ -86,19 +128,15 @@ def refund(session: Session, unstarted: Sequence[tuple[int, int]]) -> None:
             later = "rate_key = :key AND at >= :at AND total >= :total"
             session.run(f"UPDATE walq_starts SET total = total - :starts WHERE {later}", at=at, total=total, **which)
         session.run(f"DELETE FROM walq_starts WHERE {entry} AND starts = 0", **which)
-    own = lanes.of_jobs(session, [job for job, _ in unstarted])
-    session.run("UPDATE walq_lanes SET not_before = 0 WHERE id IN :lanes", lanes=own)
-    lanes.refresh(session, own)
+    parking.reopen_for(session, [job for job, _ in unstarted])
 
 
 def compact(session: Session, now: float) -> None:
     """Forget starts that have left their window, and pull back any that a clock step left in the future."""
-    session.lock_lanes()
+    ahead = "keep_until > :future AND at > :future"
+    if keys := session.rows(f"SELECT DISTINCT rate_key || '' FROM walq_starts WHERE {ahead}", future=now + CLOCK_STEP):
+        session.claims.lock_rates([key for (key,) in keys])
+        sql = f"UPDATE walq_starts SET at = :now, keep_until = keep_until - at + :now WHERE {ahead}"
+        session.run(sql, now=now, future=now + CLOCK_STEP)
+        parking.reopen_rates(session)
     session.run("DELETE FROM walq_starts WHERE keep_until < :now", now=now)
-    if session.run(
-        """UPDATE walq_starts SET at = :now, keep_until = keep_until - at + :now
-        WHERE keep_until > :future AND at > :future""",
-        now=now,
-        future=now + CLOCK_STEP,
-    ):
-        lanes.reopen(session, float("inf"))

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 from functools import reduce
-from itertools import starmap
 
-from ..records import Count, Failure, GroupRecord, JobRecord, Selection, State
-from . import lanes
+from ..records import Count, Failure, JobRecord, Selection, State
+from .admission import PENDING
 from .database import Session
 
 _FEW = 20_000
-_INDEX_ORDER = "task, group_name, rate_key, priority DESC, due"
 _LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
 _LATEST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
 _DIGITS, _HEX_LETTERS, _UUID_LIKE = "0123456789", "abcdef", "%-____-____-____-%"
@@ -35,15 +33,17 @@ _SHAPE = _shape_of("e.cause")
 def in_state(state: State) -> str:
     """The FROM and WHERE that reach the jobs of one state, as `j`, through an index."""
     if state == State.PENDING:
-        return "walq_jobs AS j INDEXED BY walq_pending WHERE state = 'pending'"
+        return PENDING
     return f"walq_jobs AS j INDEXED BY walq_others WHERE state <> 'pending' AND state = '{state}'"
 
 
 def queues_with(session: Session, state: State) -> list[str]:
+    """Of pending jobs, only those that are not parked count."""
+    jobs = in_state(state) + (" AND park = 0" if state == State.PENDING else "")
     rows = session.rows(
         f"""WITH RECURSIVE q (name) AS (
-            SELECT min(queue) FROM {in_state(state)}
-            UNION ALL SELECT (SELECT min(queue) FROM {in_state(state)} AND queue > q.name)
+            SELECT min(queue) FROM {jobs}
+            UNION ALL SELECT (SELECT min(queue) FROM {jobs} AND queue > q.name)
             FROM q WHERE q.name IS NOT NULL
         ) SELECT name FROM q WHERE name IS NOT NULL"""
     )
@@ -55,7 +55,8 @@ def get(session: Session, ids: Sequence[int]) -> list[JobRecord]:
         """SELECT id, state, queue, task, group_name, rate_key, priority, enqueued_at, due,
             CASE WHEN args = '' THEN (SELECT p.args FROM walq_payloads AS p WHERE p.job = j.id) ELSE args END,
             meta, unique_key, ttl, scheduled_for, started_at, finished_at, attempts, crashes, suspect = 1,
-            open_parents, worker, progress, result, EXISTS (SELECT 1 FROM walq_errors AS e WHERE e.job = j.id)
+            open_parents, worker, progress, result, ordered,
+            EXISTS (SELECT 1 FROM walq_errors AS e WHERE e.job = j.id)
         FROM walq_jobs AS j WHERE id IN :ids ORDER BY id""",
         ids=ids,
     )
@@ -73,7 +74,7 @@ def _is_few(session: Session, state: State, selection: Selection) -> bool:
     """Whether few jobs of the state pass those filters that its index can test."""
     indexed = {"queue": selection.queue}
     if state == State.PENDING:
-        indexed |= {"task": selection.task, "group_name": selection.group}
+        indexed |= {"group_name": selection.group}
     given = {column: value for column, value in indexed.items() if value is not None}
     tests = "".join(f" AND {column} = :{column}" for column in given)
     return not session.rows(f"SELECT 1 FROM {in_state(state)}{tests} LIMIT 1 OFFSET {_FEW}", **given)
@@ -132,52 +133,42 @@ def _within_bytes(session: Session, ids: list[int]) -> list[int]:
 def counts(session: Session) -> list[Count]:
     found = []
     for state in State:
+        if state == State.PENDING:
+            found += _pending(session)
+            continue
         for queue in queues_with(session, state):
             ((jobs,),) = session.rows(f"SELECT count(*) FROM {in_state(state)} AND queue = :queue", queue=queue)
-            found.append(Count(queue, state, jobs, _oldest(session, queue, jobs) if state == State.PENDING else None))
+            found.append(Count(queue, state, jobs))
     return found
 
 
-def _oldest(session: Session, queue: str, jobs: int) -> float:
-    """The earliest due time among a queue's pending jobs.
+def _pending(session: Session) -> list[Count]:
+    parts = [(queue, *_plain(session, queue)) for queue in queues_with(session, State.PENDING)]
+    for others in ("park < 0", "park > 0"):
+        parts += session.rows(f"SELECT queue, count(*), min(due) FROM {PENDING} AND {others} GROUP BY park, queue")
+    sums: dict[str, tuple[int, float]] = {}
+    for queue, jobs, oldest in parts:
+        known = sums.get(queue, (0, oldest))
+        sums[queue] = (known[0] + jobs, min(known[1], oldest))
+    return [Count(queue, State.PENDING, *both) for queue, both in sorted(sums.items())]
 
-    The index is in order of due time within each task and priority, so a long backlog of ungrouped jobs needs only
-    the first of each.
+
+def _plain(session: Session, queue: str) -> tuple[int, float]:
+    """The number of a queue's pending jobs that are not parked, and their earliest due time.
+
+    The index is in order of due time within each group and priority, so a long backlog of ungrouped jobs needs only
+    the first of each priority.
     """
-    pending = f"{in_state(State.PENDING)} AND queue = :queue"
-    laned = "SELECT 1 FROM walq_lanes WHERE queue = :queue UNION ALL SELECT 1 FROM walq_arrivals LIMIT 1"
-    if jobs > _FEW and not session.rows(laned, queue=queue):
-        first = f"SELECT task, priority, due FROM {pending} AND {{}} ORDER BY {_INDEX_ORDER} LIMIT 1"
-        lower = first.format("task = :task AND group_name = '' AND rate_key = '' AND priority < :priority")
-        task, priority, oldest = "", 0, float("inf")
+    own = f"{PENDING} AND park = 0 AND queue = :queue"
+    ((jobs,),) = session.rows(f"SELECT count(*) FROM {own}", queue=queue)
+    if jobs > _FEW and not session.rows(f"SELECT 1 FROM {own} AND group_name > '' LIMIT 1", queue=queue):
+        lower = f"SELECT priority, due FROM {own} AND group_name = '' AND priority < :above ORDER BY 1 DESC, 2 LIMIT 1"
+        priority, oldest = 2**31, float("inf")
         for _ in range(_FEW // 100):
-            found = session.rows(lower, queue=queue, task=task, priority=priority)
-            if not (found := found or session.rows(first.format("task > :task"), queue=queue, task=task)):
-                return oldest
-            task, priority, oldest = found[0][0], found[0][1], min(oldest, found[0][2])
-    return float(session.rows(f"SELECT min(due) FROM {pending}", queue=queue)[0][0])
-
-
-def groups(session: Session, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
-    chosen = ("" if queue is None else " AND queue = :queue") + ("" if name is None else " AND group_name = :name")
-    rows = session.rows(
-        f"""SELECT l.queue, l.group_name, coalesce({lanes.GROUP_LIMIT}, l.given), {lanes.GROUP_RUNNING},
-            (SELECT count(*) FROM walq_lanes AS s CROSS JOIN walq_jobs AS j INDEXED BY walq_pending
-             WHERE s.queue = l.queue AND s.group_name = l.group_name AND j.state = 'pending' AND j.queue = s.queue
-             AND j.task = s.task AND j.group_name = s.group_name AND j.rate_key = s.rate_key)
-        FROM (
-            SELECT queue, group_name, max(given) AS given FROM (
-                SELECT queue, group_name, group_limit AS given FROM walq_jobs INDEXED BY walq_running
-                WHERE group_name <> '' AND state = 'running' {chosen}
-                UNION ALL SELECT * FROM (SELECT DISTINCT queue, group_name, 0 FROM walq_lanes
-                WHERE group_name <> '' {chosen} ORDER BY queue, group_name LIMIT :limit) AS waiting
-            ) AS active GROUP BY queue, group_name ORDER BY max(given) = 0, queue, group_name LIMIT :limit
-        ) AS l ORDER BY 4 DESC, 1, 2""",
-        queue=queue,
-        name=name,
-        limit=limit,
-    )
-    return list(starmap(GroupRecord, rows))
+            if not (found := session.rows(lower, queue=queue, above=priority)):
+                return jobs, oldest
+            priority, oldest = found[0][0], min(oldest, found[0][1])
+    return jobs, float(session.rows(f"SELECT min(due) FROM {own}", queue=queue)[0][0])
 
 
 def causes(session: Session, limit: int) -> list[tuple[str, str, int]]:

@@ -6,8 +6,8 @@ from itertools import starmap
 import msgspec
 
 from ..protocol import CLOCK_STEP, KEEPER
-from ..records import Held, Outcome, Report, State, WorkerInfo, WorkerRecord
-from . import lanes, reading
+from ..records import Held, Outcome, State, WorkerInfo, WorkerRecord
+from . import parking
 from .database import Session
 from .settling import RUNNING, settle
 from .tallies import Tallies
@@ -23,15 +23,16 @@ def register(session: Session, worker: WorkerInfo, boot: float, tasks: Mapping[s
         now=now,
         info=msgspec.json.encode(worker).decode(),
     )
+    published = session.rows("SELECT name FROM walq_tasks WHERE name IN :names", names=list(tasks))
     if session.many(
         """INSERT INTO walq_tasks AS t (name, boot, definition) VALUES (?, ?, ?) ON CONFLICT (name)
         DO UPDATE SET boot = excluded.boot, definition = excluded.definition
         WHERE t.boot < excluded.boot OR t.boot > ?""",
         [(name, boot, definition, now + CLOCK_STEP) for name, definition in sorted(tasks.items())],
     ):
-        # New code may bring a higher rate.
-        session.lock_lanes()
-        lanes.reopen(session, float("inf"))
+        parking.reopen_rates(session)  # New code may bring a higher rate.
+    if new := tasks.keys() - {name for (name,) in published}:
+        parking.reopen_tasks(session, list(new))
     session.rings.add(KEEPER)
 
 
@@ -70,9 +71,8 @@ def evict(
     claims = session.rows(f"SELECT id, token FROM {RUNNING} AND worker = :worker", worker=worker)
     rest = [Outcome(job, token, State.PENDING) for job, token in claims if (job, token) not in known]
     ended = Tallies(now)
-    settled = settle(session, Report(outcomes=[*outcomes, *rest]), now, ended)
+    settled = settle(session, [*outcomes, *rest], now, ended)
     if lost and found:
         ended.add("", "", "worker_lost")
     ended.write(session)
-    session.rings.update(reading.queues_with(session, State.PENDING))
     return settled

@@ -11,10 +11,10 @@ from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
 from ..protocol import Listener, Storage
-from . import changing, firing, inserting, rates, reading, roster, tallies
-from .claiming import Claim
+from . import admission, changing, firing, groups, inserting, parking, rates, reading, roster, settling, tallies
+from .claiming import Claim, Memory
 from .database import PATIENCE, Database, Deadlock, Served, Session
-from .settling import RUNNING, settle
+from .settling import RUNNING
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ class SqlStorage:
         self.database = self._db = database
         self.location, self.remote = database.location, database.remote
         self._prunable: dict[r.State, list[tuple[int, float]]] = {}
+        self._memory = Memory()
 
     def now(self) -> float:
         return self._db.now()
@@ -104,8 +105,12 @@ class SqlStorage:
                 sql = "INSERT INTO walq_pauses (kind, name) VALUES (:kind, :name) ON CONFLICT DO NOTHING"
             else:
                 sql = "DELETE FROM walq_pauses WHERE kind = :kind AND name = :name"
-                session.rings.update(reading.queues_with(session, r.State.PENDING))
             session.run(sql, kind=kind, name=name)
+            if not paused and kind == "queue":
+                parking.reopen_queue(session, name)
+                session.rings.add(name)
+            elif not paused:
+                parking.reopen_tasks(session, [name])
 
     def paused(self) -> list[tuple[str, str]]:
         with self._db.read() as session:
@@ -120,23 +125,29 @@ class SqlStorage:
                     VALUES (:queue, :group, :limit)
                     ON CONFLICT (queue, group_name) DO UPDATE SET group_limit = excluded.group_limit"""
             session.run(sql, queue=queue, group=group, limit=limit)
-            session.rings.add(queue)
+            admission.wake_groups(session, [(queue, group)])
 
     def rate_frees_at(self, key: str, rate: Rate) -> float | None:
         with self._db.read() as session:
-            return rates.Ledger(session, self.now()).closed_until(key, rate)
+            return rates.frees_at(session, key, rate, self.now())
 
     def counts(self) -> list[r.Count]:
         with self._db.read() as session:
             return reading.counts(session)
 
     def groups(self, queue: str | None, name: str | None, limit: int) -> list[r.GroupRecord]:
+        if isinstance(self._db, Served):
+            self._admit_all()
         with self._db.read() as session:
-            if not session.rows("SELECT 1 FROM walq_arrivals LIMIT 1"):
-                return reading.groups(session, queue, name, limit)
-        with self._db.write(durable=False) as session:
-            session.lock_lanes()
-            return reading.groups(session, queue, name, limit)
+            return groups.listed(session, queue, name, limit)
+
+    def _admit_all(self) -> None:
+        """Apply the arrivals that a server has stored, if no claim has."""
+        with self._db.read() as session:
+            more = bool(session.rows("SELECT 1 FROM walq_admissions ORDER BY priority DESC, job LIMIT 1"))
+        while more:
+            with self._db.write(durable=False) as session:
+                more = session.claims.admit()
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
         with self._db.read() as session:
@@ -159,18 +170,46 @@ class SqlStorage:
             return dict(session.rows("SELECT name, definition FROM walq_tasks"))
 
     def exchange(self, worker: int, report: r.Report, request: r.Request | None, patience: float) -> r.Exchange:
-        with self._db.write(patience, durable=False) as session:
-            result = r.Exchange(self.now())
-            if report:
-                ended = tallies.Tallies(result.at)
-                result.settled = settle(session, report, result.at, ended)
-                ended.write(session)
-            if request:
-                Claim(session, request, result).make(worker)
-            else:
-                # Nobody here will take up the group slots that these outcomes have freed.
-                session.rings.update(reading.queues_with(session, r.State.PENDING))
-            return result
+        result = r.Exchange(0.0)
+        claim = Claim(worker, request, self._memory, self.location) if request else None
+        # Handing back refunds rates, after which a transaction may wait for nothing. So the claim comes apart.
+        together = not (report.abandoned or (self.remote and any(o.started is None for o in report.outcomes)))
+        self._record_and_look(worker, report, claim if together else None, result, patience)
+        while claim and claim.again:
+            try:
+                self._record_and_look(worker, r.Report(), claim, result, patience)
+            except DatabaseBusy:  # The report is stored, and the caller must learn that.
+                result.jobs, result.unfinished = [], True
+                result.ask_again_at(self.now())
+                break
+        return result
+
+    def _record_and_look(
+        self, worker: int, report: r.Report, claim: Claim | None, result: r.Exchange, patience: float
+    ) -> None:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                with self._db.write(patience, durable=False) as session:
+                    now = result.at = self.now()
+                    ended, scan = tallies.Tallies(now), claim.scan(now) if claim else None
+                    unseen = settling.unseen(session, worker, report.abandoned) if report.abandoned else []
+                    settled = settling.settle(session, [*report.outcomes, *unseen], now, ended)
+                    found = None
+                    if report.streaks or scan:
+                        found = settling.complete_and_read(session, report.streaks, scan, now, ended)
+                    ended.write(session)
+                    if claim and scan and found:
+                        claim.look(session, scan, found, result)
+                    else:  # Nobody here will take up the group slots that these jobs have freed.
+                        session.rings.update(streak.queue for streak in report.streaks)
+                result.settled |= settled
+                return
+            except Deadlock:
+                result.jobs = []
+                self._memory.usage.clear()
+                if time.monotonic() > deadline:
+                    raise
 
     def sync(self) -> None:
         self._db.sync()
@@ -228,6 +267,10 @@ class SqlStorage:
         with self._db.read() as session:
             next_time = changing.next_change(session)
             parents = changing.to_recheck(session) if isinstance(self._db, Served) else []
+            logged = tallies.sum_log(session) if tallies.is_log_long(session) else None
+        if logged:
+            with self._db.write(durable=False) as session:
+                tallies.move_log(session, *logged)
         if parents:
             with self._db.write(durable=False) as session:
                 changing.recheck(session, parents, self.now())
@@ -251,8 +294,12 @@ class SqlStorage:
         return True
 
     def compact(self) -> None:
+        with self._db.read() as session:
+            logged = tallies.sum_log(session)
         with self._db.write(durable=False) as session:
+            tallies.move_log(session, *logged)
             tallies.compact(session, self.now())
+        with self._db.write(durable=False) as session:
             rates.compact(session, self.now())
 
     def schedules(self) -> list[r.ScheduleRecord]:

@@ -1,16 +1,18 @@
-"""What follows when jobs change state outside a claim: lanes open, bells ring, dependents move on."""
+"""What follows when jobs change state outside a claim: they are admitted, bells ring, dependents move on."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from ..protocol import KEEPER
 from ..records import FINISHED, State
-from . import lanes
+from . import admission
 from .database import Guest, Row, Session
 from .tallies import Tallies
 
 KEY_IF_KEPT = "unique_held = CASE WHEN unique_while = 'kept' THEN 1 ELSE 0 END"
 """An assignment for a job that finishes."""
+TAKE_KEY = """UPDATE walq_jobs AS j SET unique_held = 1 WHERE id = ? AND NOT EXISTS (SELECT 1 FROM walq_jobs AS twin
+    WHERE twin.unique_held = 1 AND twin.task = j.task AND twin.unique_key = j.unique_key)"""
 
 
 def waiting_state(due: str) -> str:
@@ -22,7 +24,7 @@ def now_waiting(session: Session, jobs: Sequence[Row]) -> None:
     """Announce jobs, given as (id, state, queue), that may have become pending or scheduled."""
     session.rings.update(queue if state == "pending" else KEEPER for _, state, queue in jobs if state != "blocked")
     if pending := [job_id for job_id, state, _ in jobs if state == "pending"]:
-        lanes.arrive(session, pending)
+        admission.add_pending(session, pending)
 
 
 def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) -> None:
@@ -31,18 +33,18 @@ def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) 
     _end(session, ids, state, now, tallies)
     tell_dependents(session, ids, now, tallies)
     tallies.write(session)
-    lanes.refresh(session, lanes.of_jobs(session, ids))
 
 
 def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies: Tallies) -> None:
     ended = session.rows(
         f"""UPDATE walq_jobs SET state = '{state}', finished_at = :now, {KEY_IF_KEPT}
-        WHERE id IN :ids RETURNING queue, task""",
+        WHERE id IN :ids RETURNING queue, task, group_name, ordered""",
         ids=ids,
         now=now,
     )
-    for (queue, task), runs in Counter(ended).items():
+    for (queue, task), runs in Counter(job[:2] for job in ended).items():
         tallies.add(queue, task, state.value, runs)
+    admission.wake_groups(session, [(queue, group) for queue, _, group, ordered in ended if ordered])
 
 
 def _may_have_dependents(session: Session, parents: Sequence[int]) -> bool:

@@ -11,6 +11,7 @@ import msgspec
 
 from ...errors import DatabaseBusy, DiskFull, StorageError
 from ..sql.database import Row
+from .claims import SqliteClaims
 
 # A deleted job's id is never given again: `last_id` remembers the highest one at each deletion.
 _LAST_ID = """max(coalesce((SELECT max(id) FROM walq_jobs), 0), (SELECT value FROM walq_meta WHERE name = 'last_id'))"""
@@ -43,7 +44,7 @@ def _dialect(sql: str) -> tuple[str, frozenset[str]]:
     """The statement as SQLite speaks it, and the names of its list parameters."""
     lists = frozenset(re.findall(r"\bIN :(\w+)", sql))
     sql = re.sub(r"\bIN (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
-    sql = re.sub(r"\bFOR (UPDATE|SHARE)( SKIP LOCKED)?", "", sql)
+    sql = re.sub(r"\bFOR (UPDATE|SHARE)( /\* NO KEY \*/)?( SKIP LOCKED)?", "", sql)
     return sql.replace("EACH{", "(").replace("}", ")").replace("greatest(", "max("), lists
 
 
@@ -63,13 +64,17 @@ def _insert_many(same: tuple[str, ...], each: tuple[str, ...], rows: int) -> str
 
 
 class SqliteSession:
-    __slots__ = ("_cursor", "_location", "connection", "rings", "shard")
+    __slots__ = ("_cursor", "_location", "connection", "rings")
+    remote = False
 
     def __init__(self, connection: sqlite3.Connection, location: str) -> None:
         self.connection, self._location = connection, location
         self.rings: set[str] = set()
-        self.shard = 0
         self._cursor = sqlite3.Cursor(connection)
+
+    @property
+    def claims(self) -> SqliteClaims:
+        return SqliteClaims(self)
 
     def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
         sql, lists = _dialect(sql)
@@ -112,5 +117,6 @@ class SqliteSession:
     def retire_ids(self, at_least: int = 0) -> None:
         self.run(f"UPDATE walq_meta SET value = max({_LAST_ID}, :id) WHERE name = 'last_id'", id=at_least)
 
-    def lock_lanes(self) -> None:
-        """The write lock covers them, and a trigger puts arrivals into lanes at once."""
+    def skip_id(self) -> int:
+        self.retire_ids(skipped := self.last_id() + 1)
+        return skipped

@@ -24,6 +24,8 @@ START = 1_800_000_000.0
 WORKER = 1
 PATIENCE = 30.0
 TASKS = ("a", "b")
+"""What a claim can run unless it says otherwise."""
+PUBLISHED = (*TASKS, "c")
 
 
 class Clock:
@@ -46,7 +48,7 @@ class Rig:
         self.tokens: dict[int, int] = {}
         """The latest token of each job that was claimed."""
         self._next_token = count(2**40)
-        storage.register(WorkerInfo(WORKER, lease=30), START, {})
+        storage.register(WorkerInfo(WORKER, lease=30), START - 3600, dict.fromkeys(PUBLISHED, "{}"))
 
     def add(self, task: str = "a", **options: Any) -> int:
         return self.storage.insert([job(task, **options)]).ids[0]

@@ -1,0 +1,88 @@
+-- walq/storage/sql/admission.py explains groups, parks and ordered jobs.
+
+DROP TRIGGER walq_arrive;
+DROP VIEW walq_arrivals;
+DROP INDEX walq_pending;
+DROP INDEX walq_running;
+
+-- 0 while a claim may meet the job, its park once it is set aside, and negative while no claim may see it.
+ALTER TABLE walq_jobs ADD COLUMN park INTEGER NOT NULL DEFAULT 0;
+-- 1 if its failure stops its ordered group, and 2 if the group goes on.
+ALTER TABLE walq_jobs ADD COLUMN ordered INTEGER NOT NULL DEFAULT 0;
+-- Its place in an ordered group where that is not its id: 0 for the head, or a later number after a retry.
+ALTER TABLE walq_jobs ADD COLUMN place INTEGER;
+-- Running jobs of a group that have the same slot run one after another, and count as one.
+ALTER TABLE walq_jobs ADD COLUMN slot INTEGER;
+UPDATE walq_jobs SET slot = id WHERE state <> 'pending' AND state = 'running' AND group_name <> '';
+
+CREATE INDEX walq_waiting ON walq_jobs (park, queue, group_name, priority DESC, due) WHERE state = 'pending';
+CREATE INDEX walq_slots ON walq_jobs (queue, group_name, slot) WHERE group_name <> '' AND state = 'running';
+CREATE INDEX walq_later ON walq_jobs (queue, group_name)
+    WHERE group_name <> '' AND ordered = 0 AND (state = 'scheduled' OR state = 'blocked');
+CREATE INDEX walq_ordered ON walq_jobs (queue, group_name, coalesce(place, id))
+    WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')));
+CREATE INDEX walq_stopped ON walq_jobs (queue, group_name)
+    WHERE place = 0 AND ordered = 1 AND (state = 'failed' OR state = 'expired');
+
+-- A group's own row has park 0. The row with no name holds the turn of a queue's ungrouped jobs.
+CREATE TABLE walq_groups (
+    name TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    park INTEGER NOT NULL,
+    priority INTEGER,                           -- of its first job in this park; null if it has none
+    turn INTEGER NOT NULL,
+    is_full INTEGER NOT NULL DEFAULT 0,
+    group_limit INTEGER NOT NULL DEFAULT 1,
+    limit_from INTEGER NOT NULL DEFAULT 0,      -- the job that gave the limit
+    PRIMARY KEY (name, queue, park)
+) WITHOUT ROWID;
+CREATE INDEX walq_groups_ready ON walq_groups (park, queue, priority DESC, turn)
+    WHERE priority IS NOT NULL AND is_full = 0;
+CREATE INDEX walq_groups_full ON walq_groups (queue) WHERE is_full = 1;
+
+INSERT INTO walq_groups (name, queue, park, priority, turn, group_limit, limit_from)
+SELECT group_name, queue, 0, max(priority),
+    row_number() OVER (ORDER BY max(turn), min(tie)),
+    (SELECT s.group_limit FROM walq_lanes AS s WHERE s.queue = l.queue AND s.group_name = l.group_name
+        AND s.rate_key = '' ORDER BY s.limit_from DESC LIMIT 1),
+    max(limit_from)
+FROM walq_lanes AS l WHERE grouped = 1 GROUP BY queue, group_name;
+UPDATE walq_groups AS g SET priority = (SELECT max(j.priority) FROM walq_jobs AS j
+    WHERE j.state = 'pending' AND j.park = 0 AND j.queue = g.queue AND j.group_name = g.name);
+INSERT INTO walq_groups (name, queue, park, turn) SELECT DISTINCT '', queue, 0, 0 FROM walq_groups;
+UPDATE walq_meta SET value = (SELECT count(*) FROM walq_groups) WHERE name = 'turn';
+DELETE FROM walq_meta WHERE name GLOB 'turn *';
+DROP TABLE walq_lanes;
+
+CREATE TABLE walq_parks (
+    park INTEGER NOT NULL,
+    queue TEXT NOT NULL,
+    task TEXT NOT NULL,
+    rate_key TEXT NOT NULL,
+    priority INTEGER NOT NULL,                  -- at least that of its first job
+    turn REAL NOT NULL DEFAULT 0,
+    opens_at REAL NOT NULL DEFAULT 0,           -- 0 while claims read it
+    PRIMARY KEY (park, queue)
+) WITHOUT ROWID;
+CREATE INDEX walq_parks_open ON walq_parks (queue, priority DESC, turn) WHERE opens_at = 0;
+CREATE INDEX walq_parks_closed ON walq_parks (opens_at) WHERE opens_at > 0;
+CREATE INDEX walq_parks_closed_in ON walq_parks (queue, opens_at) WHERE opens_at > 0;
+
+-- See walq/storage/sql/tallies.py.
+CREATE TABLE walq_tally_log (id INTEGER PRIMARY KEY, tallies TEXT NOT NULL);
+CREATE TABLE walq_sharded AS SELECT * FROM walq_tallies;
+DROP TABLE walq_tallies;
+CREATE TABLE walq_tallies (
+    at INTEGER NOT NULL,
+    queue TEXT NOT NULL,
+    task TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    bucket INTEGER NOT NULL,
+    runs INTEGER NOT NULL,
+    ran REAL NOT NULL,
+    waited REAL NOT NULL,
+    PRIMARY KEY (at, queue, task, outcome, bucket)
+) WITHOUT ROWID;
+INSERT INTO walq_tallies
+SELECT at, queue, task, outcome, bucket, sum(runs), sum(ran), sum(waited) FROM walq_sharded GROUP BY 1, 2, 3, 4, 5;
+DROP TABLE walq_sharded;
