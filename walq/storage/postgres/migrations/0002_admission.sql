@@ -22,6 +22,11 @@ CREATE INDEX walq_ordered ON walq_jobs (queue, group_name, coalesce(place, id))
     WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')));
 CREATE INDEX walq_stopped ON walq_jobs (queue, group_name)
     WHERE place = 0 AND ordered = 1 AND (state = 'failed' OR state = 'expired');
+CREATE INDEX walq_due ON walq_jobs (due) WHERE state = 'scheduled';
+CREATE INDEX walq_due_by_priority ON walq_jobs (priority DESC, due) WHERE state = 'scheduled';
+CREATE INDEX walq_schedules_next ON walq_schedules (next_at);
+
+ALTER TABLE walq_rechecks ADD COLUMN after_child bigint NOT NULL DEFAULT 0, ADD COLUMN last_state text;
 
 -- Whoever changes any row of a group, or adds to its running jobs, holds the lock on its own row.
 CREATE TABLE walq_groups (

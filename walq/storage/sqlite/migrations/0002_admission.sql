@@ -23,6 +23,17 @@ CREATE INDEX walq_ordered ON walq_jobs (queue, group_name, coalesce(place, id))
     WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')));
 CREATE INDEX walq_stopped ON walq_jobs (queue, group_name)
     WHERE place = 0 AND ordered = 1 AND (state = 'failed' OR state = 'expired');
+CREATE INDEX walq_due ON walq_jobs (due) WHERE state = 'scheduled';
+CREATE INDEX walq_due_by_priority ON walq_jobs (priority DESC, due) WHERE state = 'scheduled';
+CREATE INDEX walq_schedules_next ON walq_schedules (next_at);
+
+-- Parents whose dependents have not all been told of their end. See walq/storage/sql/transitions.py.
+CREATE TABLE walq_rechecks (
+    parent INTEGER NOT NULL,
+    after_child INTEGER NOT NULL DEFAULT 0,     -- dependents up to this one have been told
+    last_state TEXT                             -- set once the parent is deleted
+);
+CREATE INDEX walq_rechecks_parent ON walq_rechecks (parent);
 
 -- A group's own row has park 0. The row with no name holds the turn of a queue's ungrouped jobs.
 CREATE TABLE walq_groups (
