@@ -70,6 +70,7 @@ class Job:
     holds_key: bool = True
     gave_up_key: bool = False
     slot: object = None
+    start: tuple | None = None
     position: float = 0
     """In an ordered group."""
     marked: bool = False
@@ -168,7 +169,8 @@ class Model:
         j.gave_up_key = j.holds_key and j.unique_while == "waiting"
         j.state, j.slot, j.holds_key = "running", slot or j.id, j.holds_key and not j.gave_up_key
         if j.task == RATED:
-            self.starts.append((j.rate_key, self.clock.now))
+            j.start = (j.rate_key, self.clock.now)
+            self.starts.append(j.start)
 
 
 class Machine(RuleBasedStateMachine):
@@ -274,6 +276,8 @@ class Machine(RuleBasedStateMachine):
             self.rig.hand_back(j.id)
         if how != "handed back":
             j.attempts, j.ttl = j.attempts + 1, None
+        elif j.task == RATED:
+            self.model.starts.remove(j.start)
         if j.marked and how != "completed":
             self.model.finish(j, "cancelled")
         elif how in FINISHED:
