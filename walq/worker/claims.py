@@ -17,6 +17,7 @@ from ..logs import Trouble
 from ..storage.records import Batch, Exchange, Report, Request, Streak
 from .announce import announce
 from .run import Run
+from .run_times import RunTimes
 from .scoreboard import MAX_CLAIM, clock
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ FENCE = 0.75
 """The part of a lease after which a host that may be cut off stops its jobs."""
 
 _RATE_SLACK = 0.05
-_UNKNOWN_COST = 10.0
 _JOB_OVERHEAD = 2e-6
 _COMMIT_COST = 3e-4
 _STREAK = 0.001
@@ -49,7 +49,8 @@ class Claims:
         self._moment = (0, 0.0, 0.0)
         """The token and the times that those streaks share."""
         self._epoch = 0.0
-        self._costs = dict.fromkeys(engine.handlers, _UNKNOWN_COST)
+        run_times = RunTimes(engine.handlers)
+        self._costs, self._learn = run_times.costs, run_times.learn
         self._limit = 1
         self._overhead = 0.0
         self._rate_slack = _RATE_SLACK
@@ -89,10 +90,6 @@ class Claims:
         streak.waited += started - job.due
         if run.result is not None:
             streak.results[job.id] = run.result
-
-    def _learn(self, task: str, seconds: float) -> None:
-        known = self._costs[task]
-        self._costs[task] = seconds if known == _UNKNOWN_COST else (known + seconds) / 2
 
     def _learn_from_streaks(self) -> None:
         totals: dict[str, tuple[float, int]] = {}

@@ -63,6 +63,8 @@ class Scan(Struct):
     skip_tasks: Sequence[str]
     """Tasks whose parks are not to be read."""
     skip_suspects: bool
+    admit: bool
+    """Whether to apply arrivals first. That may wait for locks, so only the first scan of a transaction does."""
     paused_to_pass: int = 16
     """Among all queues, paused ones beyond this many are read, so that their jobs can be parked."""
     most_pauses: int = 32

@@ -127,6 +127,8 @@ class Choice:
         self.suspect_next = False
         self.next_queue: str | None = None
         """A queue whose next job could not join this claim, and should come first in the next."""
+        self.batch_next = False
+        """Whether a batch was among the jobs that could not join."""
         self.short = False
         """Whether the worker has room to start more, and a deeper look might find them."""
         self.filled = False
@@ -157,6 +159,7 @@ class Choice:
                     return
                 if not self._batch_size:
                     turns.popleft()
+                    self.batch_next |= job.task in batches
                     if self.next_queue is None and not (job.frees_key and line.taken):
                         self.next_queue = job.queue
                 continue

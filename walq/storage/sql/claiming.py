@@ -1,7 +1,7 @@
 """One claim: read candidates, set aside what cannot start, choose among the rest, and put them under a token.
 
-Most claims take one look. One that only cleared the way, or saw too little to choose, looks again in a transaction of
-its own, so that no lock is held for long and none is awaited while others are held.
+Most claims take one look. One that saw too little to choose looks deeper. One that only cleared the way goes on in
+another transaction, so that no lock is held for long and none is awaited while others are held.
 """
 
 from collections import defaultdict
@@ -17,6 +17,7 @@ from .rates import Ledger, Usage
 _MOST_READ = 2000
 _QUEUES, _MOST_QUEUES = 8, 128
 _PARKS = 32
+_PEEK = 16
 _MOST_LOOKS = 32
 _DEEP_ENOUGH = 256
 """Beyond this depth, a claim that has found some jobs makes do with them."""
@@ -36,6 +37,8 @@ class Memory:
         self.parked_tasks: frozenset[str] = frozenset()
         """Tasks with open parks that some worker here could not serve."""
         self.usage: Usage = {}
+        self.batch_likely = False
+        """A batch may well come next, and then reading a whole claim's worth of other jobs would be a waste."""
 
 
 class Claim:
@@ -46,16 +49,17 @@ class Claim:
         self._depth, self._looks = 1, 0
         self._batch: Claimed | None = None
         self._cleared = 0
+        self._peeking = memory.batch_likely and bool(request.batches) and request.limit > _PEEK
         self.again = True
-        """Whether to take another look now."""
+        """Whether to go on in another transaction."""
 
-    def scan(self, now: float) -> Scan:
+    def scan(self, now: float, first: bool = True) -> Scan:
         request, batch, depth = self._request, self._batch, self._depth
         start = request.first_queue or (request.last_queue and request.last_queue + "\x01")
         queues = request.queues if request.strict else sorted(request.queues, key=lambda name: (name < start, name))
         size = request.batches[batch.task].size if batch else 0
-        jobs = size + 1 if batch else request.limit + 1
-        most_queues = 1 if request.strict else min(request.limit, self._memory.queues) * depth
+        jobs = size + 1 if batch else 2 if self._peeking else request.limit + 1
+        most_queues = 1 if request.strict or self._peeking else min(request.limit, self._memory.queues) * depth
         return Scan(
             worker=self._worker,
             now=now,
@@ -71,19 +75,27 @@ class Claim:
             skip_queues=self._skip_queues,
             skip_tasks=list(self._skip_tasks),
             skip_suspects=request.suspects == "skip",
+            admit=first,
         )
 
-    def look(self, session: Session, scan: Scan, found: Found, result: Exchange) -> None:
-        """Act on what one scan has found."""
+    def make(self, session: Session, scan: Scan, found: Found | None, result: Exchange) -> None:
+        """Act on what the transaction's first scan has found."""
+        while found is not None and self._look(session, scan, found, result):
+            scan = self.scan(scan.now, first=False)
+            found = session.claims.record_and_read([], scan).found
+
+    def _look(self, session: Session, scan: Scan, found: Found, result: Exchange) -> bool:
+        """Returns whether to look again in this transaction."""
         refuse_newer(found.version, self._location)
         self.again, self._cleared, self._looks = False, 0, self._looks + 1
+        peeking, self._peeking, self._memory.batch_likely = self._peeking, False, False
         if found.evicted:
             result.evicted = True
-            return
+            return False
         if found.opens_at is not None and found.opens_at < parking.NEVER:
             result.ask_again_at(found.opens_at if found.opens_at > scan.now else scan.now + _BREAK)
         if not (found.backlogs or found.more_arrivals or self._batch):
-            return
+            return False
         request, skipped = self._request, len(self._skip_tasks)
         ledger = Ledger(session, scan.now, request.rates)
         ledger.read_for(found.backlogs, self._memory.usage if session.remote else None)
@@ -92,25 +104,31 @@ class Claim:
         lines = [line for line, _ in sifted]
         choice = Choice(lines, request, ledger, request.batches[scan.task].size if scan.task else 0)
         unread = any(line.cut for line in lines) or (found.next_queue is not None and not request.strict)
-        if too_few := bool(choice.jobs) and choice.short and unread and self._depth < _DEEP_ENOUGH:
-            choice.jobs = []
+        if deeper := bool(choice.jobs) and (peeking or (choice.short and unread and self._depth < _DEEP_ENOUGH)):
             for line in lines:
                 line.taken = []
         refreshes = [refresh for line, kept in sifted if (refresh := _refresh(line, kept)).names]
-        if choice.jobs:
+        if choice.jobs and not deeper:
             self._take(session, scan, choice, refreshes, ledger, result)
             self._pass_on(session, found, lines, choice, result)
-        else:
-            self._cleared += session.claims.refresh(refreshes) if refreshes else 0
-            moved = bool(self._cleared) or len(self._skip_tasks) > skipped or found.more_arrivals
-            result.suspect_next = choice.suspect_next
-            if too_few:
-                self._depth *= 4
-            self.again = too_few or (not choice.suspect_next and self._plan(found, lines, choice, moved))
-        self._memory.in_the_way = self._cleared
-        if self.again and not too_few and (self._looks >= _MOST_LOOKS or self._cleared >= _MUCH):
-            self.again, result.unfinished = False, True
+            self._memory.in_the_way, self._memory.batch_likely = self._cleared, choice.batch_next or bool(scan.task)
+            return False
+        self._memory.in_the_way = self._cleared = self._cleared + (
+            session.claims.refresh(refreshes) if refreshes else 0
+        )
+        moved = bool(self._cleared) or len(self._skip_tasks) > skipped or found.more_arrivals
+        result.suspect_next = choice.suspect_next
+        if deeper:
+            self._depth *= 1 if peeking else 4
+        elif choice.suspect_next or not self._plan(found, lines, choice, moved):
+            return False
+        if not moved:
+            return True
+        self.again = deeper or (self._looks < _MOST_LOOKS and self._cleared < _MUCH)
+        if not self.again:
+            result.unfinished = True
             result.ask_again_at(scan.now + (_BREAK if self._cleared >= _MUCH else 0))
+        return False
 
     @staticmethod
     def _paused_tasks(session: Session, scan: Scan, found: Found) -> set[str]:

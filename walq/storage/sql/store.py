@@ -200,7 +200,7 @@ class SqlStorage:
                         found = settling.complete_and_read(session, report.streaks, scan, now, ended)
                     ended.write(session)
                     if claim and scan and found:
-                        claim.look(session, scan, found, result)
+                        claim.make(session, scan, found, result)
                     else:  # Nobody here will take up the group slots that these jobs have freed.
                         session.rings.update(streak.queue for streak in report.streaks)
                 result.settled |= settled

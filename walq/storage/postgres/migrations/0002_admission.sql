@@ -485,7 +485,7 @@ DECLARE
     recorded integer[] := '{}';
     has_dependents boolean := false;
     freed text[];
-    more_arrivals boolean;
+    more_arrivals boolean := false;
     opening float8;
     queues text[] := '{}';
     pauses boolean[] := '{}';
@@ -512,7 +512,9 @@ BEGIN
         RETURN NEXT described;
         RETURN;
     END IF;
-    more_arrivals := walq_admit();
+    IF (scan->>'admit')::boolean THEN
+        more_arrivals := walq_admit();
+    END IF;
 
     IF scan->'queues' <> '[]' THEN
         wanted := ARRAY(SELECT jsonb_array_elements_text(scan->'queues'));
