@@ -5,11 +5,11 @@ import signal
 import time
 from contextlib import suppress
 
-from walq import logs
+from walq import logs, machine
 from walq.config import Config
 from walq.errors import StorageError
 from walq.storage import Settings, open_storage
-from walq.worker import machine
+from walq.storage.protocol import NewerSchema
 from walq.worker.keeper import Keeper
 from walq.worker.scoreboard import Board, Killed, Phase, clock
 from walq.worker.waiting import Waker
@@ -45,7 +45,11 @@ def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: b
         tell=supervisor.wake,
         drain=drain,
     )
-    keeper.run(stopped)
+    try:
+        keeper.run(stopped)
+    except NewerSchema as error:
+        logs.log.error("keeper is stopping", cause=str(error))
+        return os.EX_CONFIG
     if os.getppid() != parent:
         logs.log.error("the supervisor is gone; handing back its workers' jobs")
         _bury(board)

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from setproctitle import setproctitle
 
+from walq import machine
 from walq.text import printable
-from walq.worker import machine
 from walq.worker.scoreboard import Killed, Slot, clock
 
 POKE = signal.SIGURG

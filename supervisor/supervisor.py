@@ -39,7 +39,7 @@ class Supervisor:
         self._note = ""
 
     def run(self) -> None:
-        """Raises ConfigError if the workers cannot boot."""
+        """Raises ConfigError if the workers cannot boot, or once a newer walq has migrated the queue."""
         self._prepare()
         try:
             self._boot()
@@ -79,6 +79,8 @@ class Supervisor:
 
     def _supervise(self) -> None:
         while not self._stops and not self._tree.board.drained:
+            if self._tree.refusal:
+                raise self._release.config.error("database", self._tree.refusal)
             if self._reload_wanted:
                 self._begin_reload()
             if self._candidate:
@@ -101,7 +103,7 @@ class Supervisor:
         if tree.workers:
             log.warning("handing back the jobs that are still running", workers=len(tree.workers))
             tree.kill_all()
-        if not self._wait(tree.is_settled, _SETTLE):
+        if not self._wait(lambda: tree.is_settled() or bool(tree.refusal), _SETTLE):
             log.warning("the database cannot be written; the last jobs will run again when their leases expire")
         tree.dismiss_keeper()
         if not self._wait(lambda: not tree.keeper and not tree.services.pids, 1.0):

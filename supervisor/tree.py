@@ -8,9 +8,10 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from walq import machine
 from walq.config import Config, Pool
 from walq.logs import log
-from walq.worker import machine, policy
+from walq.worker import policy
 from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
 from walq.worker.waiting import Waker
 
@@ -57,6 +58,8 @@ class Tree:
         self.board = Board(0)
         self.workers: dict[int, Child] = {}
         self.keeper = 0
+        self.refusal = ""
+        """Why the database can no longer be used by this version of walq."""
         self.services = Services(self.board)
         self._waker, self._keeper_waker, self._drain = waker, Waker(), drain
         self._keeper_born = 0.0
@@ -126,7 +129,7 @@ class Tree:
         self.workers[slot.pid] = Child(release, pool, slot)
 
     def ensure_keeper(self, config: Config) -> None:
-        if self.keeper or clock() < self._keeper_backoff.not_before:
+        if self.keeper or self.refusal or clock() < self._keeper_backoff.not_before:
             return
         self._keeper_born, self._keeper_replaced = clock(), False
         shared = (self.board, self._keeper_waker, self._waker, self._drain, os.getpid())
@@ -161,7 +164,9 @@ class Tree:
                 self._bury(self.workers.pop(pid), exit_code)
             elif pid == self.keeper:
                 self.keeper = 0
-                if not self._keeper_replaced and not self.board.dismissed:
+                if exit_code == os.EX_CONFIG:
+                    self.refusal = self.refusal or "a newer walq has migrated it. Upgrade walq here"
+                elif not self._keeper_replaced and not self.board.dismissed:
                     log.error("keeper died", cause=policy.exit_cause(pid, exit_code).replace("worker", "keeper"))
                     # One that is killed from outside is needed back at once: leases hang on it.
                     if exit_code != -signal.SIGKILL:
@@ -180,6 +185,9 @@ class Tree:
         if booted:
             child.release.ended[child.pool.name] += 1
             child.release.last_end[child.pool.name] = clock()
+        if booted and message:
+            self.refusal = message
+            return
         if expected:
             return
         backoff = child.release.backoffs[child.pool.name]

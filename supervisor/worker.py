@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -15,12 +16,13 @@ import psutil
 
 import walq
 import walq.codec  # Every worker needs it, so it is loaded once, before the fork.
-from walq import logs
+from walq import logs, machine
 from walq.config import Config, Pool
 from walq.errors import ConfigError, DatabaseBusy, StorageError
 from walq.storage import Settings, open_storage, url_scheme
-from walq.storage.sqlite.schema import check_place
-from walq.worker import machine
+from walq.storage.protocol import NewerSchema, OlderSchema, OldWorkers
+from walq.storage.sql import migrating
+from walq.storage.sql.database import VERSION
 from walq.worker.deployment import Deployment, import_modules
 from walq.worker.engine import Engine
 from walq.worker.scoreboard import Board, Killed, Slot
@@ -100,19 +102,28 @@ def deploy(config: Config) -> tuple[walq.Client, Deployment]:
     return client, Deployment(client)
 
 
-def check_setup(config: Config) -> str:
-    """What a worker does at boot, without creating anything. Raises ConfigError."""
-    _, deployment = deploy(config)
-    folder = os.path.dirname(config.database)
+def _check_database(config: Config) -> str:
+    """What a start would do to the database, as words to add to the verdict. Raises StorageError."""
+    path, version = None if url_scheme(config.database) else config.database, VERSION
+    settings = Settings(config.durability, config.initialization, create=False, migrate=False)
     try:
-        if url_scheme(config.database) or (os.path.exists(config.database) and os.path.getsize(config.database)):
-            storage = open_storage(config.database, Settings(config.durability, config.initialization))
+        with closing(open_storage(config.database, settings)) as storage:
             storage.connect()
-            storage.close()
-        else:
-            check_place(config.database)
-        if not url_scheme(config.database) and not os.access(folder, os.W_OK | os.X_OK):
-            raise StorageError(f"cannot create {config.database}; its folder must exist, and this user must write it")
+    except OlderSchema as older:
+        version = older.version
+    if path and not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
+        raise StorageError(f"cannot create {path}; its folder must exist, and this user must write it")
+    if 0 < version < VERSION:
+        return f"; a migration from schema version {version} to {VERSION} is due, once the old workers have stopped"
+    return ""
+
+
+def check_setup(config: Config) -> str:
+    """What a worker does at boot, without creating or changing anything. Raises ConfigError."""
+    with migrating.withheld():
+        _, deployment = deploy(config)
+    try:
+        note = _check_database(config)
     except StorageError as error:
         raise config.error("database", error) from None
     for number, spool in enumerate(config.spools, 1):
@@ -120,7 +131,7 @@ def check_setup(config: Config) -> str:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise config.error(f"spools.{number}.path", f"{nearest} must be a folder that this user can write")
     processes = sum(pool.processes for pool in config.pools)
-    return f"{config.path} is good: {len(deployment.handlers)} tasks, {processes} worker processes"
+    return f"{config.path} is good: {len(deployment.handlers)} tasks, {processes} worker processes{note}"
 
 
 def _register(engine: ProcessEngine, config: Config, boot: float) -> None:
@@ -129,7 +140,8 @@ def _register(engine: ProcessEngine, config: Config, boot: float) -> None:
         try:
             engine.register(boot)
             return
-        except (DatabaseBusy, walq.DiskFull, walq.CommitUnknown) as error:
+        except (DatabaseBusy, walq.DiskFull, walq.CommitUnknown, OldWorkers) as error:
+            # Waiting for old workers lets hosts be restarted one by one: the last restart frees them all.
             trouble.failed(error)
             engine.waker.sleep(0.5)
         except StorageError as error:
@@ -171,4 +183,7 @@ def main(
         sys.setswitchinterval(_SWITCH_INTERVAL)
     engine.run()
     atexit._run_exitfuncs()
+    if isinstance(engine.interrupted_by, NewerSchema):
+        slot.message = str(engine.interrupted_by)
+        return os.EX_CONFIG
     return 0

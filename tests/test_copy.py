@@ -28,6 +28,7 @@ def fail():
     raise ValueError("tab\\t, backslash \\\\N and \\N{SNOWMAN}")
 """
 NIGHTLY = '[schedules.nightly]\ntask = "jobs.fail"\nevery = "7d"\n'
+SERVER_ONLY = {"walq_admissions"}
 TABLES = {
     "sqlite": "SELECT name FROM sqlite_master WHERE type = 'table'",
     "postgres": "SELECT tablename FROM pg_tables WHERE schemaname = 'public'",
@@ -49,17 +50,17 @@ def ends(request, tmp_path, postgres_url):
 
 def contents(project):
     """Every column of every table, so that a new one cannot be left out of the copy unnoticed."""
-    project.client.storage.groups(None, None, 1)  # Brings arrivals into their lanes.
+    project.client.storage.groups(None, None, 1)  # Applies the arrivals.
     found = {}
     with closing(drivers.connect(project.database)) as connection:
         for (table,) in connection.execute(TABLES[project.folder.name]).fetchall():
             cursor = connection.execute(f"SELECT * FROM {table}")
             rows = [dict(zip([column[0] for column in cursor.description], row, strict=True)) for row in cursor]
-            if table in ("walq_errors", "walq_lanes"):  # Nothing refers to their ids.
+            if table in ("walq_errors", "walq_tally_log"):  # Nothing refers to their ids.
                 rows = [row | {"id": 0} for row in rows]
-            rows = [row for row in rows if table != "walq_meta" or row["name"] not in ("identity", "last_id")]
+            rows = [row for row in rows if table != "walq_meta" or row["name"] not in ("identity", "last_id", "turn")]
             found[table] = sorted(rows, key=lambda row: [(value is None, value) for _, value in sorted(row.items())])
-    return {table: rows for table, rows in found.items() if table not in ("walq_arrivals", "walq_rechecks")}
+    return {table: rows for table, rows in found.items() if table not in SERVER_ONLY}
 
 
 def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
@@ -70,6 +71,8 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
         echo.using(group=group, delay="1h", ttl="1h").enqueue(text="later")
     failed = source.task("fail").enqueue()
     enqueue_range(source, "quick", range(30))
+    client.pause(task="jobs.unknown")
+    source.task("unknown").using(group="parked").enqueue()
     source.drain()
     source.task("hold").enqueue()
     supervisor = source.start()
@@ -80,12 +83,15 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
     waiting = enqueue_range(source, "quick", range(2100))
     client.set_group_limit("c", 3)
     client.pause(queue="mail")
+    client.storage.compact()
+    client.cancel(echo.enqueue(text="cancelled"))
     drivers.run(source.database, "INSERT INTO walq_receipts VALUES ('a file')")
+    drivers.run(source.database, "INSERT INTO walq_rechecks (parent) VALUES (?)", [failed.id])
     client.delete(deleted := echo.enqueue(text="deleted").id)
     before = contents(source)
     assert [table for table, rows in before.items() if not rows] == []
 
-    assert "copied 2,138 jobs" in run(source.folder, "copy", source.config, dest.database).stdout
+    assert "copied 2,140 jobs" in run(source.folder, "copy", source.config, dest.database).stdout
 
     assert contents(dest) == before == contents(source)
     assert dest.task("echo").using(unique="once").enqueue(text="twin").id == unique.id
@@ -97,6 +103,46 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
     assert len(dest.ledger("ran")) == len(waiting) and len(dest.ledger("held")) == 1
     assert dest.client.get(blocked.id).state == "cancelled"
     assert dest.client.get(1).result == large
+
+
+def test_both_backends_have_the_same_tables_and_columns(ends):
+    found = []
+    for project in ends:
+        with project.client.storage.database.read() as session:
+            tables = session.tables()
+        assert sorted(tables) == sorted(name for (name,) in drivers.run(project.database, TABLES[project.folder.name]))
+        found.append({table: set(columns) for table, columns in tables.items() if table not in SERVER_ONLY})
+    assert found[0] == found[1]
+
+
+def test_an_unknown_table_or_column_is_never_dropped_silently(ends):
+    source, dest = ends
+    source.task("quick").enqueue(n=1)
+    drivers.run(source.database, "CREATE TABLE walq_notes (note text)")
+    assert "walq_notes" in run(source.folder, "copy", source.database, dest.database, status=1).stderr
+    drivers.run(source.database, "DROP TABLE walq_notes")
+    add = "ALTER TABLE walq_jobs ADD COLUMN note text"
+    drivers.run(source.database, add)
+    drivers.run(source.database, "UPDATE walq_jobs SET note = 'kept'")
+    assert "walq_jobs.note" in run(source.folder, "copy", source.database, dest.database, status=1).stderr
+    drivers.run(dest.database, add)
+    run(source.folder, "copy", source.database, dest.database)
+    assert drivers.run(dest.database, "SELECT note FROM walq_jobs") == [("kept",)]
+
+
+def test_groups_keep_their_turns_and_arrivals_are_not_left_behind(ends):
+    source, dest = ends
+    echo = source.task("echo")
+    for group in "cab":
+        echo.using(group=group).enqueue(text=group)
+        source.client.storage.groups(None, None, 1)
+    for text in ("first", "second"):
+        echo.using(group="ordered", ordered=True).enqueue(text=text)
+    run(source.folder, "copy", source.database, dest.database)
+    dest.task("echo").using(group="new").enqueue(text="new")
+    dest.drain()
+    texts = [line["text"] for line in dest.ledger("echoed")]
+    assert texts[:3] == ["c", "a", "b"] and sorted(texts[3:]) == ["first", "new", "second"]
 
 
 def test_live_workers_and_a_used_destination_are_refused(ends):

@@ -16,7 +16,8 @@ from walq.errors import CommitUnknown, DatabaseBusy, DiskFull, InvalidOption, St
 from walq.options import UNLIMITED
 from walq.storage import Settings, open_storage
 from walq.storage.records import Batch, Report, State
-from walq.storage.sql.database import VERSION, migrations
+from walq.storage.sql.database import VERSION
+from walq.storage.sql.migrating import migrations
 from walq.testing.conformance.rig import WORKER, Clock, Rig, job
 from walq.units import Rate
 

@@ -89,7 +89,7 @@ UNPRIVILEGED = "unshare --user --map-user=1000 --map-group=1000"
 
 SANDBOXED = """
 from walq import hooks
-from walq.worker import machine
+from walq import machine
 
 @walq.task
 def look_around():

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from . import machine
 from .catalog import Definition
 from .client import Client
 from .job import Job, to_datetime
-from .storage import Storage
+from .storage import Storage, liveness
 from .storage.records import FINISHED, WAITING, JobRecord, Selection, State, WorkerInfo, WorkerRecord
 from .units import format_duration
-from .worker import machine
 
 _PARENTS_NAMED = 10
 
@@ -29,7 +29,7 @@ def is_live(worker: WorkerRecord, now: float) -> bool:
     """A dead worker stays registered until some keeper expires its lease."""
     info = worker.info
     gone = bool(info.machine) and info.machine == machine.identity() and machine.is_gone(info.pid)
-    return not gone and now - worker.seen_at <= info.lease
+    return not gone and liveness.is_renewed(worker, now)
 
 
 def live_workers(storage: Storage) -> list[WorkerInfo]:

@@ -1,4 +1,4 @@
-"""The checks of `walq doctor`, as data. None of them creates a database or changes a job."""
+"""The checks of `walq doctor`, as data. None of them creates or migrates a database, or changes a job."""
 
 import os
 import re
@@ -13,14 +13,15 @@ from pathlib import Path
 from msgspec import Struct
 
 from .client import Client
-from .config import Config
+from .config import Config, load_config
 from .default import config_path
 from .errors import ConfigError, WalqError
 from .explain import live_workers, why_waiting
 from .schedules import unpack
-from .storage import url_scheme
+from .storage import Settings, open_storage, url_scheme
 from .storage.protocol import CLOCK_STEP
 from .storage.records import ScheduleRecord, State
+from .storage.sql import migrating
 from .storage.sql.store import SqlStorage
 from .storage.sqlite import schema
 from .units import format_duration
@@ -50,12 +51,15 @@ _Finding = tuple[Status, str]
 def examine(path: str | None = None) -> list[Check]:
     """Every check of a queue.toml, by default the usual one. This imports the job modules."""
     try:
-        client = Client.from_config(path or config_path(), create=False)
+        config = load_config(path or config_path())
+        client = Client(config)
+        settings = Settings(config.durability, config.initialization, create=False, migrate=False)
+        client.storage = open_storage(config.database, settings)
     except WalqError as error:
         return [Check("config", Status.FAILED, str(error))]
-    with client:
-        config = Check("config", Status.OK, client.config.path)
-        return [config, _run("modules", partial(_modules, client)), *database_checks(client), *queue_checks(client)]
+    with client, migrating.withheld():
+        loaded = Check("config", Status.OK, config.path)
+        return [loaded, _run("modules", partial(_modules, client)), *database_checks(client), *queue_checks(client)]
 
 
 def database_checks(client: Client) -> list[Check]:
@@ -172,7 +176,7 @@ def _version(storage: SqlStorage) -> _Finding:
 
 
 def _wal(path: Path) -> _Finding:
-    size = Path(f"{path}-wal").stat().st_size
+    size = wal.stat().st_size if (wal := Path(f"{path}-wal")).exists() else 0
     if size > _LARGE_WAL:
         return (
             Status.WARNING,

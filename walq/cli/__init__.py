@@ -32,6 +32,7 @@ VERBS = {
     "schedules": "schedules",
     "backup": "backup",
     "copy": "copy",
+    "migrate": "migrate",
     "doctor": "doctor",
     "dashboard": "dashboard",
 }

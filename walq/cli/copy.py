@@ -8,29 +8,33 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from setproctitle import setproctitle
 
-from ..config import load_config
 from ..errors import Conflict, DatabaseBusy, InvalidOption
 from ..explain import live_workers
-from ..storage import Settings, open_storage, url_scheme
-from ..storage.sql import copying
+from ..storage.protocol import OlderSchema
+from ..storage.sql import copying, migrating
 from ..storage.sql.database import Served
 from ..storage.sql.store import SqlStorage
 from .output import counted, say
+from .places import PLACE, open_place
 
-_PLACE = "a SQLite file, a postgresql:// URL, or a queue.toml that names either."
 
-
-def _open(place: str, create: bool) -> SqlStorage:
-    place, settings = place.strip(), Settings(create=create)
-    if place.lower().endswith(".toml") and not url_scheme(place):
-        config = load_config(place)
-        place, settings = config.database, Settings(initialization=config.initialization, create=create)
-    if place in ("", ":memory:"):
-        raise InvalidOption(f"{place!r} would keep nothing; give {_PLACE[:-1]}")
-    storage = open_storage(place, settings)
+def _open(place: str, migrate: bool) -> SqlStorage:
+    storage = open_place(place, migrate)
     if not isinstance(storage, SqlStorage):
         raise InvalidOption(f"{storage.location} is neither SQLite nor PostgreSQL, so walq cannot copy it")
     return storage
+
+
+def _require_current(source: SqlStorage) -> None:
+    try:
+        source.connect()
+    except OlderSchema as older:
+        if not older.version:
+            raise
+        raise Conflict(
+            f"{migrating.describe(older.version, source.location)}, and a copy never changes its source; "
+            "run `walq migrate` on it, or on a duplicate of it, and copy that"
+        ) from None
 
 
 def _last_id_if_stopped(storage: SqlStorage) -> int:
@@ -49,14 +53,15 @@ def _last_id_if_stopped(storage: SqlStorage) -> int:
 
 
 def copy(
-    source: Annotated[str, typer.Argument(help=f"The queue, which must be stopped: {_PLACE}")],
-    dest: Annotated[str, typer.Argument(help=f"An empty database: {_PLACE}")],
+    source: Annotated[str, typer.Argument(help=f"The queue, which must be stopped: {PLACE}.")],
+    dest: Annotated[str, typer.Argument(help=f"An empty database: {PLACE}.")],
 ) -> None:
     """Copy a stopped queue, whole, between SQLite and PostgreSQL. The source is left as it is."""
     setproctitle("walq: copy")  # The arguments may hold passwords.
     console = Console(stderr=True)
     columns = "jobs", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with closing(_open(source, create=False)) as origin:
+    with closing(_open(source, migrate=False)) as origin:
+        _require_current(origin)
         last_id = _last_id_if_stopped(origin)
 
         def approve() -> None:
@@ -64,7 +69,7 @@ def copy(
                 raise Conflict(f"jobs were enqueued in {origin.location} meanwhile; stop its producers, and copy again")
 
         with (
-            closing(_open(dest, create=True)) as destination,
+            closing(_open(dest, migrate=True)) as destination,
             Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
         ):
             task = bar.add_task("", total=None)

@@ -46,13 +46,34 @@ class DataRefused(StorageError):
     """The database works, but will never take these values. Nothing was written."""
 
 
+class NewerSchema(StorageError):
+    """A newer walq has migrated the queue. Trying again cannot help."""
+
+
+class OlderSchema(StorageError):
+    """The queue has yet to be migrated from `version`, or with 0, to be created."""
+
+    def __init__(self, message: str, version: int = 0) -> None:
+        super().__init__(message)
+        self.version = version
+
+
+class OldWorkers(OlderSchema):
+    """The queue will be migrated once its workers have stopped."""
+
+
 class Settings(Struct, frozen=True):
-    """How to open a storage. Without a `clock`, time is the database's own."""
+    """How to open a storage. Without a `clock`, time is the database's own.
+
+    Without `create`, a missing queue raises OlderSchema. Without `migrate` an old one does too, and opening
+    changes nothing at all.
+    """
 
     durability: str = "full"
     initialization: tuple[str, ...] = ()
     clock: Clock | None = None
     create: bool = True
+    migrate: bool = True
 
 
 class Listener(Protocol):

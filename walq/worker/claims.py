@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import DatabaseBusy, StorageError
 from ..logs import Trouble
+from ..storage.protocol import NewerSchema
 from ..storage.records import Batch, Exchange, Report, Request, Streak
 from .announce import announce
 from .run import Run
@@ -132,6 +133,9 @@ class Claims:
         slot.exchanging = True
         try:
             result = self.last = self._storage.exchange(slot.worker, self.report, request, patience)
+        except NewerSchema as error:
+            self._engine.refuse(error)
+            return None
         except (StorageError, ExceptionGroup) as error:
             if isinstance(error, DatabaseBusy):
                 self._busy.failed(error)

@@ -16,13 +16,13 @@ from typing import Any
 
 import msgspec
 
-from .. import events, hooks
+from .. import events, hooks, machine
 from ..client import Client
 from ..config import Pool
 from ..errors import StorageError
 from ..logs import log
 from ..storage.records import WorkerInfo
-from . import concurrent, machine, serial
+from . import concurrent, serial
 from .claims import Claims
 from .conditions import Conditions
 from .deployment import Deployment
@@ -163,6 +163,13 @@ class Engine:
         """Start no more jobs. Safe in a signal handler."""
         self.stopping = True
         self.waker.wake()
+
+    def refuse(self, error: StorageError) -> None:
+        """Stop for good: this version of walq can no longer use the queue."""
+        if not self.abandoned:
+            log.error("worker is stopping", cause=str(error))
+        self.interrupted_by, self.abandoned = error, True
+        self.stop()
 
     def poke(self) -> None:
         """Something on the scoreboard or in the database has changed. Safe in a signal handler."""

@@ -19,6 +19,7 @@ from ..config import FIELDS, POOL_FIELDS, Pool
 from ..default import get_client
 from ..errors import InvalidOption, StorageError, WalqError
 from ..options import checked
+from ..storage.protocol import NewerSchema
 from ..tasks import Task
 from ..units import Duration, parse_duration
 from . import timetable
@@ -40,7 +41,7 @@ class _Tree:
         self.engine = engine = Engine(client, deployment, pool, self._board, slot, self._waker, lease)
         config = msgspec.structs.replace(client.config, lease=lease)
         self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: engine.poke(), self._revoke)
-        self._threads = [threading.Thread(target=self.keeper.run, args=[self._ended.is_set], name="walq-keeper")]
+        self._threads = [threading.Thread(target=self._keep, name="walq-keeper")]
         if client.storage.remote:
             self._threads.append(threading.Thread(target=self._guard, name="walq-fence"))
 
@@ -54,6 +55,12 @@ class _Tree:
         for thread in self._threads:
             thread.daemon = True
             thread.start()
+
+    def _keep(self) -> None:
+        try:
+            self.keeper.run(self._ended.is_set)
+        except NewerSchema as error:
+            self.engine.refuse(error)
 
     def _revoke(self, _: object) -> None:
         self.engine.lose_jobs()

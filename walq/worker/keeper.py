@@ -10,7 +10,7 @@ from ..config import Config
 from ..errors import DatabaseBusy, StorageError
 from ..logs import Trouble
 from ..storage import KEEPER, Storage
-from ..storage.protocol import CLOCK_STEP
+from ..storage.protocol import CLOCK_STEP, NewerSchema
 from ..storage.records import Report
 from . import recovery, timetable
 from .claims import START_SOON
@@ -61,6 +61,7 @@ class Keeper:
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("housekeeping")
 
     def run(self, stopped: Callable[[], bool]) -> None:
+        """Raises NewerSchema."""
         relay = Relay(self._storage, self._board, self._poke) if self._storage.remote else None
         ended = threading.Event()
         stand_in = threading.Thread(target=self._leases.stand_in, args=(ended,), name="walq-leases", daemon=True)
@@ -103,6 +104,8 @@ class Keeper:
         self._board.ticked_at = clock()
         try:
             pause = duty()
+        except NewerSchema:
+            raise
         except (StorageError, ExceptionGroup) as error:
             (self._busy if isinstance(error, DatabaseBusy) else self._broken).failed(error)
             return None

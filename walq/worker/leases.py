@@ -9,10 +9,11 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from .. import machine
 from ..errors import StorageError
-from ..storage import Storage
+from ..storage import Storage, liveness
 from ..storage.records import WorkerInfo, WorkerRecord
-from . import machine, recovery
+from . import recovery
 from .claims import FENCE
 from .scoreboard import Board, Phase, Slot, clock
 
@@ -38,7 +39,7 @@ class Leases:
         for key, worker in workers.items():
             lapsed = self._silent[key][1] >= worker.info.lease
             if key not in own:
-                if lapsed or self._is_dead(worker):
+                if lapsed or liveness.is_gone(worker, self._storage.remote):
                     self._end_strays(worker.info)
                     recovery.expire(self._storage, worker)
             elif lapsed and own[key] in ready:
@@ -77,13 +78,3 @@ class Leases:
         """The programs that a dead tree's jobs were running must not run on beside the jobs' next attempts."""
         if info.machine == machine.identity() and info.pid != info.supervisor_pid and machine.is_gone(info.pid):
             machine.kill_offspring(info.pid, info.session)
-
-    def _is_dead(self, worker: WorkerRecord) -> bool:
-        """Whether the worker's whole tree is certainly gone, so that there is no need to wait."""
-        info, here = worker.info, machine.identity()
-        if not here or not info.machine:
-            return False
-        if info.machine != here:
-            rebooted = info.machine.partition("/")[0] != here.partition("/")[0]
-            return rebooted and not self._storage.remote
-        return all(machine.is_gone(pid) for pid in (info.pid, info.supervisor_pid, worker.keeper_pid) if pid)

@@ -14,6 +14,7 @@ from ...errors import DatabaseBusy, InvalidOption, StorageError
 from ..protocol import KEEPER
 from ..sql.borrowed import Borrowed
 from ..sql.database import PATIENCE, Database, Guest, Session
+from ..sql.migrating import MAY_BE_VERSION, blame_version
 from .bell import notify
 from .server import Identity, Server, identify
 from .session import Connection, PostgresSession
@@ -128,4 +129,7 @@ class BorrowedDatabase(Borrowed):
             except StorageError as error:
                 if not connection.closed:
                     raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
+            if type(cause) in MAY_BE_VERSION:
+                with self._owner.read() as own:
+                    blame_version(cause, own, self.location)
             raise

@@ -11,6 +11,7 @@ from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
 from ..sql.database import PATIENCE, Database, Served, Session
 from ..sql.inserting import bell_for
+from ..sql.migrating import blame_version
 from .bell import CHANNEL, NotifyListener, Ringer, notify
 from .borrowed import BorrowedDatabase, LentSession
 from .dialect import SETTINGS
@@ -83,6 +84,8 @@ class PostgresDatabase(Served):
             session = LentSession(connection, self._server) if lent else PostgresSession(connection, self.location)
             yield session
         except (StorageError, psycopg.Error) as error:
+            if not connection.closed:
+                blame_version(error, PostgresSession(connection, self.location), self.location)
             # A handler can make its own transaction read-only, which no second try would mend.
             if not _met_read_only(error) or (lent and session.rows("SHOW transaction_read_only") == [("off",)]):
                 raise

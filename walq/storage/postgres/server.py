@@ -1,4 +1,4 @@
-"""Reaching the server: its address without the password, this process's connections, its schema and its clock."""
+"""Reaching the server: its address without the password, this process's connections, and its clock."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import ConfigError, DatabaseBusy, StorageError
 from ..protocol import Settings
-from ..sql.database import PATIENCE, VERSION, migrations, refuse_newer
+from ..sql.database import PATIENCE
+from .schema import PostgresSchema
 from .session import Connection, PostgresSession, translate
 
 MINIMUM_SERVER = 13
@@ -131,29 +132,13 @@ class Server:
         assert self.identity is not None
         return self.identity
 
-    def _version(self, session: PostgresSession) -> int:
-        tables = "SELECT 1 FROM pg_class WHERE relname = 'walq_meta' AND pg_table_is_visible(oid)"
-        if not session.rows(tables):
-            return 0
-        ((version,),) = session.rows("SELECT value FROM walq_meta WHERE name = 'version'")
-        refuse_newer(version, self.location)
-        return int(version)
-
     def _migrate(self, session: PostgresSession) -> None:
         if session.connection.info.server_version < MINIMUM_SERVER * 10_000:
             raise StorageError(f"{self.location}: walq needs PostgreSQL {MINIMUM_SERVER} or later")
         if (encoding := session.connection.info.parameter_status("server_encoding")) != "UTF8":
             raise StorageError(f"{self.location} is encoded in {encoding}; walq needs a database with ENCODING 'UTF8'")
-        if self._version(session) == VERSION:
-            return
-        if not self._settings.create:
-            raise StorageError(f"{self.location} holds no queue of this version yet; start walq-supervise first")
-        session.script("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('walq'), 0)")
-        version = self._version(session)
-        for number, script in enumerate(migrations(__package__)[version:], version + 1):
-            session.script(script)
-            session.run("UPDATE walq_meta SET value = :number WHERE name = 'version'", number=number)
-        session.script("COMMIT")
+        if (tables := PostgresSchema(session, self.location)).is_due(self._settings):
+            tables.migrate()
 
     def take(self, patience: float) -> Connection:
         idle, deadline = self._idle.setdefault(os.getpid(), []), time.monotonic() + patience

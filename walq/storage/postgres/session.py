@@ -163,12 +163,22 @@ class PostgresSession:
         ((ids,),) = self.rows(_insert_many(tuple(same), tuple(each)), **same, **lists)
         return msgspec.json.decode(ids, type=list[int])
 
+    def tables(self) -> dict[str, list[str]]:
+        sql = """SELECT relname, ARRAY(SELECT CAST(attname AS text) FROM pg_attribute
+                WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum)
+            FROM pg_class AS c WHERE relkind IN ('r', 'p') AND starts_with(relname, 'walq_')
+            AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('walq_meta'))"""
+        return dict(self.rows(sql))
+
     def last_id(self) -> int:
         return int(self.rows("SELECT last_value - CAST(NOT is_called AS integer) FROM walq_jobs_id_seq")[0][0])
 
     def retire_ids(self, at_least: int = 0) -> None:
         if at_least and at_least > self.last_id():  # A sequence never goes back by itself.
             self.run("SELECT setval('walq_jobs_id_seq', :id)", id=at_least)
+
+    def retire_turns(self, at_least: int) -> None:
+        self.run("SELECT setval('walq_turns', greatest(last_value, :turn)) FROM walq_turns", turn=at_least)
 
     def skip_id(self) -> int:
         return int(self.rows("SELECT nextval('walq_jobs_id_seq')")[0][0])

@@ -1,9 +1,11 @@
 """Copying a whole queue from one SQL database to another: one snapshot into one transaction."""
 
 from collections.abc import Callable, Iterator
+from itertools import starmap
 
 from ...errors import StorageError
 from . import admission, changing
+from .candidates import Arrival
 from .database import Database, Row, Served, Session
 
 Progress = Callable[[int, int], None]
@@ -11,43 +13,50 @@ Progress = Callable[[int, int], None]
 
 _PAGE = 2000
 _LARGE_PAGE = 8
-_JOBS = """id state queue task group_name rate_key priority due enqueued_at scheduled_for started_at finished_at ttl
-    token worker attempts crashes suspect cancel committed open_parents group_limit unique_key unique_while
-    unique_held size meta progress args result park ordered place slot"""
-# Tables that are read at once.
-_SMALL = {
-    "group_limits": "queue group_name group_limit",
-    "starts": "token rate_key at total starts keep_until jobs",
-    "receipts": "receipt",
-    "pauses": "kind name",
-    "workers": "id beat seen_at keeper_pid info",
-    "tasks": "name boot definition",
-    "schedules": "name rule job next_at declared last_at last_job skipped boot",
-    "tallies": "at queue task outcome bucket runs ran waited",
-    "tally_log": "tallies",
-}
-# Tables that follow the jobs: the job's column, all columns, and the order to keep.
-_OF_JOBS = {
-    "jobs": ("id", _JOBS, "id"),
-    "payloads": ("job", "job args", "job"),
-    "errors": ("job", "job at attempt kind cause traceback", "job, id"),
-    "edges": ("child", "parent child any_end open", "child"),
-}
+
+# The columns come from the database's catalogue. Each table must be in one of these sets.
+_AT_ONCE = {"group_limits", "parks", "pauses", "receipts", "schedules", "starts", "tallies"}
+_AT_ONCE |= {"rechecks", "tally_log", "tasks", "workers"}
+_OF_JOBS = {"jobs": ("id",), "payloads": ("job",), "errors": ("job", "id"), "edges": ("child",)}
+"""Tables that follow the jobs, with the order to keep. Its first column is the job's id."""
+_INBOXES = {"admissions"}
+"""Work that only a server puts off. It is done in the destination, not copied."""
+_KNOWN = {*_AT_ONCE, *_OF_JOBS, *_INBOXES, "groups", "meta"}
+_RENUMBERED = {"errors", "tally_log"}
+"""Nothing refers to their ids, which the destination gives out afresh."""
+
+Columns = dict[str, list[str]]
 
 
-def _read(source: Session, table: str, columns: str, rest: str = "", **parameters: object) -> list[Row]:
-    return source.rows(f"SELECT {', '.join(columns.split())} FROM walq_{table} {rest}", **parameters)
+def _columns(session: Session, location: str) -> Columns:
+    """The columns to copy, by table."""
+    found = {table.removeprefix("walq_"): names for table, names in session.tables().items()}
+    if unknown := sorted(found.keys() - _KNOWN):
+        raise StorageError(
+            f"{location} has a table walq_{unknown[0]}, which walq does not know how to copy; "
+            "if it is your own, give it a name that does not start with walq_"
+        )
+    return {
+        table: sorted(name for name in names if name != "id" or table not in _RENUMBERED)
+        for table, names in found.items()
+        if table not in _INBOXES
+    }
 
 
-def _write(target: Session, table: str, columns: str, rows: list[Row]) -> None:
-    names = columns.split()
+def _move(
+    source: Session, target: Session, table: str, names: list[str], rest: str = "", **values: object
+) -> list[Row]:
+    rows = source.rows(f"SELECT {', '.join(names)} FROM walq_{table} {rest}", **values)
     target.many(f"INSERT INTO walq_{table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})", rows)
+    return rows
 
 
 def _pages(source: Session) -> Iterator[list[int]]:
     """Job ids in order, with only a few large jobs to a page."""
     after = 0
-    while rows := _read(source, "jobs", "id size", f"WHERE id > :after ORDER BY id LIMIT {_PAGE}", after=after):
+    while rows := source.rows(
+        f"SELECT id, size FROM walq_jobs WHERE id > :after ORDER BY id LIMIT {_PAGE}", after=after
+    ):
         page, large = [], 0
         for after, size in rows:
             page.append(after)
@@ -58,19 +67,35 @@ def _pages(source: Session) -> Iterator[list[int]]:
             yield page
 
 
-def _copy_all(source: Session, target: Session, progress: Progress) -> int:
+def _copy_groups(source: Session, target: Session, names: list[str]) -> None:
+    """They hold what the jobs cannot tell: whose turn it is, and the latest limit that a group was given."""
+    page = f"WHERE (name, queue, park) > (:name, :queue, :park) ORDER BY name, queue, park LIMIT {_PAGE}"
+    after = {"name": "", "queue": "", "park": -1}
+    while rows := _move(source, target, "groups", names, page, **after):
+        after = {key: rows[-1][names.index(key)] for key in after}
+    target.retire_turns(source.rows("SELECT coalesce(max(turn), 0) FROM walq_groups")[0][0])
+
+
+def _copy_all(source: Session, target: Session, columns: Columns, progress: Progress) -> int:
     total, done = source.rows("SELECT count(*) FROM walq_jobs")[0][0], 0
     progress(done, total)
-    for table, columns in _SMALL.items():
-        _write(target, table, columns, _read(source, table, columns))
+    for table in sorted(_AT_ONCE):
+        _move(source, target, table, columns[table])
+    _copy_groups(source, target, columns["groups"])
     for ids in _pages(source):
-        for table, (key, columns, order) in _OF_JOBS.items():
-            within = f"WHERE {key} BETWEEN :low AND :high ORDER BY {order}"
-            _write(target, table, columns, _read(source, table, columns, within, low=ids[0], high=ids[-1]))
-        admission.add_pending(target, ids)
-        admission.wake_groups(target, admission.held_up_by(target, ids))
+        for table, order in _OF_JOBS.items():
+            within = f"WHERE {order[0]} BETWEEN :low AND :high ORDER BY {', '.join(order)}"
+            _move(source, target, table, columns[table], within, low=ids[0], high=ids[-1])
         progress(done := done + len(ids), total)
     return done
+
+
+def _catch_up(source: Session, target: Session, now: float) -> None:
+    arrivals = source.rows(
+        "SELECT queue, group_name, park, task, rate_key, priority, job, group_limit FROM walq_admissions ORDER BY job"
+    )
+    admission.arrive(target, starmap(Arrival, arrivals))
+    changing.tell_late(target, changing.to_recheck(source, None), now)
 
 
 def copy(
@@ -81,12 +106,19 @@ def copy(
 ) -> int:
     """Returns the number of jobs. `approve` is called last, and undoes the copy by raising."""
     with destination.write() as target:
-        if target.last_id() or any(target.rows(f"SELECT 1 FROM walq_{table} LIMIT 1") for table in _SMALL):
+        if target.last_id() or any(target.rows(f"SELECT 1 FROM walq_{table} LIMIT 1") for table in _AT_ONCE):
             raise StorageError(f"{destination.location} already holds a queue; copy into an empty database")
         with origin.read() as source:
-            jobs, last_id = _copy_all(source, target, progress), source.last_id()
+            columns, room = _columns(source, origin.location), _columns(target, destination.location)
+            for table, names in columns.items():
+                if lost := set(names).difference(room.get(table, ())):
+                    raise StorageError(
+                        f"the copy would lose the column walq_{table}.{min(lost)} of {origin.location}; "
+                        f"drop it, or add it to {destination.location}"
+                    )
+            jobs, last_id = _copy_all(source, target, columns, progress), source.last_id()
             if isinstance(origin, Served):
-                changing.tell_late(target, changing.to_recheck(source, None), origin.now())
+                _catch_up(source, target, origin.now())
         approve()
         target.retire_ids(last_id)  # Last, because no rollback takes a sequence back.
     return jobs

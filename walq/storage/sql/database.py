@@ -17,11 +17,10 @@ The statements of a claim are not shared: see `candidates`.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.resources import files
 from typing import Any, Protocol
 
-from ...errors import DatabaseBusy, StorageError
-from ..protocol import Listener
+from ...errors import DatabaseBusy
+from ..protocol import Listener, NewerSchema
 from .candidates import ClaimStatements
 
 PATIENCE = 5.0
@@ -55,11 +54,17 @@ class Session(Protocol):
     def insert_jobs(self, same: Mapping[str, Any], each: Mapping[str, Sequence[Any]]) -> Sequence[int]:
         """Insert jobs, given by column, under rising ids. One whose unique key is held is left out."""
 
+    def tables(self) -> dict[str, list[str]]:
+        """The columns of each of walq's tables, from the database's own catalogue."""
+
     def last_id(self) -> int:
         """The highest id that any job has had."""
 
     def retire_ids(self, at_least: int = 0) -> None:
         """Make sure that no id so far, and none up to `at_least`, is given again, whatever is deleted."""
+
+    def retire_turns(self, at_least: int) -> None:
+        """Make every turn that a group is given from now on come after this one."""
 
     def skip_id(self) -> int:
         """A number above every id so far, and below every later one."""
@@ -127,18 +132,12 @@ class Database(Protocol):
     def backup(self, path: str) -> None: ...
 
 
-def migrations(package: str) -> list[str]:
-    """The SQL of a backend's numbered migrations. Applying the first n gives schema version n."""
-    scripts = [entry for entry in (files(package) / "migrations").iterdir() if entry.name.endswith(".sql")]
-    return [script.read_text("utf-8") for script in sorted(scripts, key=lambda entry: entry.name)]
-
-
 VERSION = 2
 
 
 def refuse_newer(version: int, location: str) -> None:
     if version > VERSION:
-        raise StorageError(
+        raise NewerSchema(
             f"{location} has schema version {version}, from a newer walq; this one knows up to {VERSION}. "
             "Upgrade walq here"
         )

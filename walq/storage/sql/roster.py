@@ -17,7 +17,7 @@ _read_info = msgspec.json.Decoder(WorkerInfo).decode
 
 def register(session: Session, worker: WorkerInfo, boot: float, tasks: Mapping[str, str], now: float) -> None:
     session.run(
-        """INSERT INTO walq_workers (id, beat, seen_at, keeper_pid, info) VALUES (:id, 0, :now, 0, :info)
+        """INSERT INTO walq_workers (id, beat, seen_at, keeper, info) VALUES (:id, 0, :now, 0, :info)
         ON CONFLICT (id) DO UPDATE SET beat = walq_workers.beat + 1, info = excluded.info""",
         id=worker.id,
         now=now,
@@ -42,12 +42,12 @@ def update(session: Session, worker: WorkerInfo) -> None:
 
 
 def heartbeat(session: Session, workers: Sequence[int], keeper_pid: int, now: float) -> None:
-    sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper_pid = :pid WHERE id IN :ids"
+    sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper = :pid WHERE id IN :ids"
     session.run(sql, ids=workers, now=now, pid=keeper_pid)
 
 
 def workers(session: Session) -> list[WorkerRecord]:
-    rows = session.rows("SELECT info, beat, seen_at, keeper_pid FROM walq_workers")
+    rows = session.rows("SELECT info, beat, seen_at, keeper FROM walq_workers")
     return [WorkerRecord(_read_info(info), *rest) for info, *rest in rows]
 
 

@@ -14,6 +14,7 @@ from ..protocol import Listener, Storage
 from . import admission, changing, firing, groups, inserting, parking, rates, reading, roster, settling, tallies
 from .claiming import Claim, Memory
 from .database import PATIENCE, Database, Deadlock, Served, Session
+from .migrating import refuse_if_newer
 from .settling import RUNNING
 
 T = TypeVar("T")
@@ -159,6 +160,7 @@ class SqlStorage:
 
     def register(self, worker: r.WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
         with self._db.write(durable=False) as session:
+            refuse_if_newer(session, self.location)
             roster.register(session, worker, boot, tasks, self.now())
 
     def update_worker(self, worker: r.WorkerInfo) -> None:
@@ -240,6 +242,7 @@ class SqlStorage:
         if isinstance(self._db, Served):
             self._db.end_abandoned(patience)
         with self._db.write(patience, durable=False) as session:
+            refuse_if_newer(session, self.location)
             roster.heartbeat(session, workers, keeper_pid, self.now())
 
     def workers(self) -> list[r.WorkerRecord]:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...errors import InvalidOption
+from ...errors import InvalidOption, StorageError
 from ..sql.borrowed import Borrowed
-from ..sql.database import PATIENCE, Database, Session
+from ..sql.database import PATIENCE, VERSION, Database, Session
+from ..sql.migrating import blame_version, outdated
 from . import schema
 from .session import SqliteSession, translate
 
@@ -40,8 +41,12 @@ class BorrowedDatabase(Borrowed):
         if not self._connection.in_transaction:
             self._owner.connect()
         factory, self._connection.text_factory = self._connection.text_factory, str
+        session = SqliteSession(self._connection, self.location)
         try:
-            yield SqliteSession(self._connection, self.location)
+            yield session
+        except StorageError as error:
+            blame_version(error, session, self.location)
+            raise
         finally:
             self._connection.text_factory = factory
 
@@ -54,7 +59,7 @@ class BorrowedDatabase(Borrowed):
                 session.run("BEGIN IMMEDIATE")  # As sqlite3 itself would before a write.
             session.run("SAVEPOINT walq")
             try:
-                self._take_lock()
+                self._take_lock(session)
                 yield session
                 session.run("RELEASE walq")
             except BaseException as cause:
@@ -64,7 +69,7 @@ class BorrowedDatabase(Borrowed):
         for queue in session.rings:
             self.ring(queue)
 
-    def _take_lock(self) -> None:
+    def _take_lock(self, session: Session) -> None:
         """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use."""
         try:
             try:
@@ -72,8 +77,11 @@ class BorrowedDatabase(Borrowed):
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                     raise
-            if not schema.is_current(self._connection, self.location):
-                schema.migrate(self._connection, self.location)
+            tables = schema.SqliteSchema(session, self.location)
+            if not (version := tables.version()):
+                tables.apply(0)
+            elif version < VERSION:  # The caller could hold a migration open for any time, or undo it.
+                raise outdated(version, self.location)
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
 

@@ -21,10 +21,12 @@ from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
 from ..sql.database import PATIENCE, Database, Session
 from ..sql.inserting import bell_for
+from ..sql.migrating import blame_version
 from .backup import new_file
 from .bell import Bell
 from .borrowed import BorrowedDatabase
-from .files import Files, patiently
+from .files import Files
+from .patience import patiently
 from .pool import Pool
 from .session import SqliteSession, error_code, insert_one, translate
 
@@ -70,6 +72,9 @@ class SqliteDatabase:
             self._execute(connection, "BEGIN")
             self._execute(connection, "PRAGMA schema_version").fetchall()
             yield SqliteSession(connection, self.location)
+        except StorageError as error:
+            self._blame_version(error, connection)
+            raise
         finally:
             with suppress(sqlite3.Error):
                 connection.rollback()
@@ -100,6 +105,7 @@ class SqliteDatabase:
                 yield session
             except BaseException as error:
                 self._roll_back(connection, error)
+                self._blame_version(error, connection)
                 raise
             self._commit(connection, "COMMIT", ())
             self._checkpoint_if_due(connection)
@@ -137,9 +143,15 @@ class SqliteDatabase:
             self._bell.ring(bell_for(row))
             self._checkpoint_if_due(connection)
             self._sync()
+        except StorageError as error:
+            self._blame_version(error, connection)
+            raise
         finally:
             self._pool.give_back(connection)
         return job_id or 0
+
+    def _blame_version(self, error: BaseException, connection: sqlite3.Connection) -> None:
+        blame_version(error, SqliteSession(connection, self.location), self.location)
 
     def _roll_back(self, connection: sqlite3.Connection, cause: BaseException) -> None:
         try:

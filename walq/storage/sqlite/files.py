@@ -1,48 +1,20 @@
-"""Opening and configuring connections, and waiting for a locked database."""
+"""Opening and configuring connections."""
 
 import io
 import os
-import random
 import sqlite3
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...errors import StorageError
 from ..protocol import Settings
 from ..sql.database import PATIENCE
 from . import schema
-from .session import error_code, translate
+from .patience import patiently
+from .session import SqliteSession, translate
 
 _PAGE_SIZE = 2048
 # An application's own connections checkpoint by themselves at 1,000 pages, so stay below that.
 _WAL_PAGES = 800
-_jitter = random.SystemRandom().random
-
-
-def _pause(waited: float) -> float:
-    return min(0.00005 + waited / 2, 0.005) * (0.5 + _jitter())
-
-
-def patiently(
-    connection: sqlite3.Connection,
-    sql: str,
-    values: Sequence[Any],
-    patience: float,
-    sleep: Callable[[float], None] = time.sleep,
-) -> sqlite3.Cursor:
-    """SQLite's own busy handler backs off so far that it starves old waiters, and some statements ignore it."""
-    began = 0.0
-    while True:
-        try:
-            return connection.execute(sql, values)
-        except sqlite3.OperationalError as error:
-            now = time.monotonic()
-            began = began or now
-            if error_code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or now - began >= patience:
-                raise
-        sleep(_pause(now - began))
 
 
 class Files:
@@ -61,7 +33,7 @@ class Files:
 
     def connect(self) -> sqlite3.Connection:
         if not self.memory and not self._ready:
-            schema.prepare_file(self.path, self._settings.create)
+            schema.prepare_file(self.path, self._settings.create and self._settings.migrate)
         try:
             connection = self._open()
             try:
@@ -87,15 +59,20 @@ class Files:
         if self.memory:
             # The database lives as long as one connection does, forks included.
             self._anchor = self._anchor or self._open()
-        else:
+        tables = schema.SqliteSchema(SqliteSession(connection, self.path), self.path)
+        due = tables.is_due(self._settings)
+        # Switching to WAL rewrites the file's header.
+        logged = not self.memory and (
+            self._settings.migrate or tables.session.rows("PRAGMA journal_mode") == [("wal",)]
+        )
+        if logged:
             self._use_wal(connection)
-        for pragma in ("secure_delete = OFF", "temp_store = MEMORY"):
-            connection.execute(f"PRAGMA {pragma}")
-        if not self._ready and not schema.is_current(connection, self.path):
-            patiently(connection, "BEGIN IMMEDIATE", (), PATIENCE)
-            schema.migrate(connection, self.path)
-            connection.execute("COMMIT")
-        if self.wal is None and not self.memory:
+        connection.execute("PRAGMA secure_delete = OFF")
+        connection.execute("PRAGMA temp_store = MEMORY")
+        if due:
+            tables.migrate()
+        if self.wal is None and logged:
+            tables.version()  # The first read makes the WAL.
             # Unlike the database and its -shm, the WAL carries no locks that closing a descriptor would drop.
             self.wal = io.FileIO(f"{self.path}-wal")
         self._ready = True
@@ -105,8 +82,6 @@ class Files:
             connection.execute("PRAGMA busy_timeout = 0")
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:
-        if not schema.is_current(connection, self.path) and not self._settings.create:
-            raise StorageError(f"{self.path} holds no queue of this version yet; start walq-supervise first")
         connection.execute(f"PRAGMA page_size = {_PAGE_SIZE}")
         if patiently(connection, "PRAGMA journal_mode = WAL", (), PATIENCE).fetchall() != [("wal",)]:
             raise StorageError(f"{self.path} cannot use SQLite's WAL mode; put it on an ordinary local disk")
@@ -121,7 +96,6 @@ class Files:
             f"fullfsync = {int(full)}",
         ):
             connection.execute(f"PRAGMA {pragma}").fetchall()
-        schema.is_current(connection, self.path)
 
     def release(self) -> None:
         for resource in (self.watch, self.wal):

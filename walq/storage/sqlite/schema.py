@@ -2,10 +2,15 @@
 
 import os
 import sqlite3
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ...errors import StorageError
-from ..sql.database import VERSION, migrations, refuse_newer
+from ..protocol import OlderSchema
+from ..sql.database import PATIENCE
+from ..sql.migrating import Schema
+from .patience import patiently
+from .session import translate
 from .sharing import share
 
 MINIMUM_SQLITE = (3, 36)
@@ -41,7 +46,7 @@ def prepare_file(path: str, create: bool) -> None:
             raise StorageError(f"cannot write {path}; this user needs to write it and its folder")
         return
     if not create:
-        raise StorageError(f"there is no database at {path} yet; start walq-supervise or enqueue a job")
+        raise OlderSchema(f"there is no database at {path} yet; start walq-supervise or enqueue a job")
     try:
         # SQLite's own mode would let every user read the jobs and no group member add one.
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o660))
@@ -53,27 +58,27 @@ def prepare_file(path: str, create: bool) -> None:
         raise StorageError(f"cannot create {path} ({error.strerror}); {cure}") from error
 
 
-def is_current(connection: sqlite3.Connection, location: str) -> bool:
-    return _version(connection, location) == VERSION
+class SqliteSchema(Schema):
+    package, remote = __package__, False
 
+    def _exists(self) -> bool:
+        return bool(self.session.rows("SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'"))
 
-def _version(connection: sqlite3.Connection, location: str) -> int:
-    cursor = sqlite3.Cursor(connection)
-    if not cursor.execute("SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'").fetchall():
-        return 0
-    ((version,),) = cursor.execute("SELECT value FROM walq_meta WHERE name = 'version'").fetchall()
-    refuse_newer(version, location)
-    return int(version)
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """After a failure the caller closes the connection, which rolls back."""
+        try:
+            patiently(self.session.connection, "BEGIN IMMEDIATE", (), PATIENCE)
+        except sqlite3.Error as error:
+            raise translate(error, self.location) from error
+        yield
+        self.session.run("COMMIT")
 
-
-def migrate(connection: sqlite3.Connection, location: str) -> None:
-    """Apply what is missing, inside the caller's write transaction."""
-    version = _version(connection, location)
-    for number, script in enumerate(migrations(__package__)[version:], version + 1):
+    def _run_script(self, script: str) -> None:
+        """Statement by statement, because `executescript` would commit."""
         statement = ""
         for line in script.splitlines(keepends=True):
             statement += line
             if sqlite3.complete_statement(statement):
-                connection.execute(statement)
+                self.session.connection.execute(statement)
                 statement = ""
-        connection.execute("UPDATE walq_meta SET value = ? WHERE name = 'version'", [number])

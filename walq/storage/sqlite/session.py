@@ -111,11 +111,19 @@ class SqliteSession:
                 done = starts[-1] + step
         return ids
 
+    def tables(self) -> dict[str, list[str]]:
+        names = self.rows("SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'walq_*'")
+        sql = "SELECT name FROM pragma_table_info(:table)"
+        return {table: [column for (column,) in self.rows(sql, table=table)] for (table,) in names}
+
     def last_id(self) -> int:
         return int(self.rows(f"SELECT {_LAST_ID}")[0][0])
 
     def retire_ids(self, at_least: int = 0) -> None:
         self.run(f"UPDATE walq_meta SET value = max({_LAST_ID}, :id) WHERE name = 'last_id'", id=at_least)
+
+    def retire_turns(self, at_least: int) -> None:
+        self.run("UPDATE walq_meta SET value = max(value, :turn + 1) WHERE name = 'turn'", turn=at_least)
 
     def skip_id(self) -> int:
         self.retire_ids(skipped := self.last_id() + 1)

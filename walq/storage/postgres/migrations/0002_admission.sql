@@ -6,6 +6,8 @@ SELECT count(*) FROM walq_lock_lanes();
 DROP FUNCTION walq_lock_lanes;
 DROP TABLE walq_arrivals;
 DROP INDEX walq_pending, walq_running;
+-- A version 1 worker or keeper that was only frozen can then neither register, nor renew or expire a lease.
+ALTER TABLE walq_workers RENAME COLUMN keeper_pid TO keeper;
 
 ALTER TABLE walq_jobs
     ADD COLUMN park bigint NOT NULL DEFAULT 0,
@@ -83,6 +85,16 @@ CREATE TABLE walq_admissions (
     group_limit integer NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX walq_admissions_first ON walq_admissions (priority DESC, job);
+
+-- A version 1 producer that is still running ends a pause by deleting its row, and knows nothing of parks.
+CREATE FUNCTION walq_resumed() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO walq_admissions SELECT queue, '', park, task, rate_key, NULL, 0, 1 FROM walq_parks
+    WHERE old.name = CASE old.kind WHEN 'queue' THEN queue ELSE task END;
+    RETURN NULL;
+END
+$$;
+CREATE TRIGGER walq_resumed AFTER DELETE ON walq_pauses FOR EACH ROW EXECUTE FUNCTION walq_resumed();
 
 CREATE TABLE walq_tally_log (id bigserial PRIMARY KEY, tallies text NOT NULL)
     WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);

@@ -4,6 +4,8 @@ DROP TRIGGER walq_arrive;
 DROP VIEW walq_arrivals;
 DROP INDEX walq_pending;
 DROP INDEX walq_running;
+-- A version 1 worker or keeper that was only frozen can then neither register, nor renew or expire a lease.
+ALTER TABLE walq_workers RENAME COLUMN keeper_pid TO keeper;
 
 -- 0 while a claim may meet the job, its park once it is set aside, and negative while no claim may see it.
 ALTER TABLE walq_jobs ADD COLUMN park INTEGER NOT NULL DEFAULT 0;
