@@ -144,7 +144,7 @@ class Project:
         return self._client
 
     def task(self, name):
-        """A task of jobs.py by name. Its decorator's placing options apply once a worker has booted."""
+        """A task of jobs.py by name. Its decorator's placing options reach the job once a worker has booted."""
         return walq.ref(f"jobs.{name}").using(client=self.client)
 
     def python(self, code, timeout=60):

@@ -109,6 +109,7 @@ def test_a_wrong_address_is_refused_without_its_password(cluster, url, tmp_path,
 def test_a_job_on_the_callers_connection_shares_its_fate(client, postgres_url, options):
     with psycopg.connect(postgres_url, row_factory=psycopg.rows.dict_row) as connection:
         task = quick(client, connection=connection, **options)
+        connection.execute("DO $$ BEGIN END $$")  # Loads PL/pgSQL, which adds settings of its own.
         settings = connection.execute("SHOW ALL").fetchall()
         task.enqueue(n=1)
         connection.rollback()
@@ -342,8 +343,8 @@ def test_a_spooled_file_that_the_database_rejects_is_set_aside(client, postgres_
             queue.push(message)
         assert Intake(client, Spool(path=str(tmp_path), task="ingest")).step(lambda: None)
         assert queue.is_idle()
-    assert [job.args["a"] for job in client.jobs()] == ["1", "2"]
-    assert len(list(tmp_path.glob("failed/*.reason"))) == 2
+    assert [job.args["a"] for job in client.jobs()] == ["1", long["a"], "2"]
+    assert len(list(tmp_path.glob("failed/*.reason"))) == 1
 
 
 def test_a_client_made_from_a_connection_follows_its_search_path(postgres_url):

@@ -6,6 +6,8 @@ import re
 import pytest
 
 import walq
+from walq.storage.sql.admission import HIDDEN, UNPLACED, park_of
+from walq.storage.sql.parking import NEVER
 
 from . import drivers
 
@@ -19,15 +21,16 @@ EXPLAIN = [
     "SET auto_explain.log_nested_statements = on",
     "SET auto_explain.log_format = json",
 ]
-# State, queue, task, group, rate key and due time. All outrank the jobs that can run.
+# State, queue, task, group, rate key, due time and park. All outrank the jobs that can run.
 KINDS = {
-    "future": "'scheduled', 'default', 'plain', '', '', 4e9",
-    "blocked": "'blocked', 'default', 'plain', '', '', 1",
-    "finished": "'completed', 'default', 'plain', '', '', 4e9",
-    "paused": "'pending', 'paused', 'plain', '', '', 1",
-    "unknown task": "'pending', 'default', 'unknown', '', '', 1",
-    "full group": "'pending', 'default', 'plain', 'full', '', 1",
-    "spent rate": "'pending', 'default', 'rated', '', 'spent', 1",
+    "future": "'scheduled', 'default', 'plain', '', '', 4e9, 0",
+    "blocked": "'blocked', 'default', 'plain', '', '', 1, 0",
+    "finished": "'completed', 'default', 'plain', '', '', 4e9, 0",
+    "paused": "'pending', 'paused', 'plain', '', '', 1, 0",
+    "unknown task": f"'pending', 'default', 'unknown', '', '', 1, {park_of('unknown')}",
+    "full group": "'pending', 'default', 'plain', 'full', '', 1, 0",
+    "spent rate": f"'pending', 'default', 'rated', '', 'spent', 1, {park_of('rated', 'spent')}",
+    "unpublished task": f"'pending', 'default', 'unpublished', '', '', 1, {UNPLACED}",
 }
 MOST_PAGES, MOST_ROWS = 300, 1000
 
@@ -35,7 +38,7 @@ MOST_PAGES, MOST_ROWS = 300, 1000
 def add_jobs(url, kind, count):
     drivers.run(
         url,
-        f"""INSERT INTO walq_jobs (state, queue, task, group_name, rate_key, due, priority, enqueued_at, args)
+        f"""INSERT INTO walq_jobs (state, queue, task, group_name, rate_key, due, park, priority, enqueued_at, args)
         SELECT {kind}, 9, 1, '{{}}' FROM generate_series(1, {count})""",
     )
 
@@ -43,18 +46,22 @@ def add_jobs(url, kind, count):
 def add_bystanders(url, each):
     for kind in KINDS.values():
         add_jobs(url, kind, each)
-    # Groups and rate keys in number make the lanes a large table too.
-    drivers.run(
-        url,
-        f"""WITH jobs AS (
-            INSERT INTO walq_jobs (state, queue, task, group_name, rate_key, due, priority, enqueued_at, args)
-            SELECT 'pending', 'default', 'unknown', 'g' || n, 'k' || n, 1, 9, 1, '{{}}'
-            FROM generate_series(1, {each}) AS n RETURNING *
-        ) INSERT INTO walq_lanes
-            (queue, group_name, task, rate_key, grouped, priority, turn, tie, group_limit, limit_from)
-        SELECT queue, group_name, task, key, (key = '')::integer, 9, 1, id, 1, id
-        FROM jobs, unnest(ARRAY['', rate_key]) AS key""",
-    )
+    # Parked groups, spent rate keys and stopped ordered groups in number make the other tables and indexes large too.
+    columns = "state, queue, task, group_name, rate_key, due, priority, enqueued_at, args, park, ordered, place"
+    for sql in [
+        f"""INSERT INTO walq_jobs ({columns})
+        SELECT 'pending', 'default', 'rated', 'g' || n, 'k' || n, 1, 9, 1, '{{}}', n, 0, NULL FROM each""",
+        """INSERT INTO walq_groups (name, queue, park, priority, turn)
+        SELECT 'g' || n, 'default', park, nullif(9 * sign(park), 0), n FROM each, unnest(ARRAY[0, n]) AS park""",
+        """INSERT INTO walq_parks (park, queue, task, rate_key, priority, opens_at)
+        SELECT n, 'default', 'rated', 'k' || n, 9, 4e9 FROM each""",
+        f"""INSERT INTO walq_jobs ({columns})
+        SELECT state, 'default', 'plain', 'o' || n, '', 1, 9, 1, '{{}}', park, 1, place
+        FROM each, (VALUES ('failed', 0, 0), ('pending', {HIDDEN}, NULL)) AS pair (state, park, place)""",
+        "INSERT INTO walq_pauses SELECT kind, 'idle' || n FROM each, unnest(ARRAY['queue', 'task']) AS kind",
+        f"INSERT INTO walq_parks VALUES ({park_of('unknown')}, 'default', 'unknown', '', 9, 0, {NEVER})",
+    ]:
+        drivers.run(url, f"WITH each (n) AS (SELECT generate_series(1, {each})) {sql}")
 
 
 def nodes(plan):
@@ -73,8 +80,8 @@ def wasteful(log):
         rows = sum(
             (step["Actual Rows"] + step.get("Rows Removed by Filter", 0)) * step["Actual Loops"] for step in steps
         )
-        if re.search(r"SELECT walq_lock_lanes|OFFSET \$", entry["Query Text"]):
-            continue  # The first is logged by its parts. The second is retention, counting up to its limit.
+        if re.search(r"walq_[a-z_]+\(|OFFSET \$", entry["Query Text"]):
+            continue  # A function is logged by its parts. The second is retention, counting up to its limit.
         if pages > MOST_PAGES or rows > MOST_ROWS:
             indexes = [step.get("Index Name", step["Node Type"]) for step in steps if "Scan" in step["Node Type"]]
             found[" ".join(entry["Query Text"].split())] = (pages, rows, indexes)
@@ -92,11 +99,19 @@ def test_no_statement_of_a_working_queue_reads_the_jobs_that_cannot_run(cluster,
     @walq.task(name="rated", rate="2/h")
     def rated(): ...
 
+    @walq.batch_task(name="items", size=2)
+    def items(numbers: list[int]): ...
+
+    def late(): ...
+
     def work(name):
         ways = [{}, {"group": name}, {"unique": name}, {"ttl": "1h"}, {"delay": 0.0001}, {"rate_key": name}]
+        ways.append({"group": f"ordered {name}", "ordered": True})
         jobs = walq.enqueue_many(plain.using(**way).prepare() for way in ways * 3)
         jobs.append(plain.using(after=[jobs[0]]).enqueue())
         jobs.append(rated.using(group=name, rate_key=name).enqueue())
+        jobs += [items.enqueue(1), items.using(group=name).enqueue(2), walq.ref("late").enqueue()]
+        walq.task(name="late", group="late")(late)
         failing, cancelled = plain.enqueue(fail=True), plain.using(group=name).enqueue()
         client.cancel(cancelled.id)
         walq.Worker(client).drain()
@@ -112,7 +127,7 @@ def test_no_statement_of_a_working_queue_reads_the_jobs_that_cannot_run(cluster,
 
     with walq.Client(postgres_url, initialization=EXPLAIN) as client:
         walq.configure(client)
-        for table in ("jobs", "lanes"):
+        for table in ("jobs", "groups", "parks", "pauses", "admissions", "starts"):
             drivers.run(postgres_url, f"ALTER TABLE walq_{table} SET (autovacuum_enabled = off)")
         if statistics == "of an empty queue":
             analyze()
@@ -122,7 +137,9 @@ def test_no_statement_of_a_working_queue_reads_the_jobs_that_cannot_run(cluster,
         client.pause(queue="paused")
         holder = plain.using(group="full", priority=9).enqueue()
         walq.enqueue_many(rated.using(rate_key="spent", priority=9).prepare() for _ in range(3))
-        drivers.run(postgres_url, "UPDATE walq_jobs SET state = 'running', token = 1 WHERE id = ?", [holder.id])
+        drivers.run(
+            postgres_url, "UPDATE walq_jobs SET state = 'running', token = 1, slot = 1 WHERE id = ?", [holder.id]
+        )
         plain.using(group="full", priority=9).enqueue()
         if statistics == "of a small queue":
             analyze()
@@ -133,4 +150,5 @@ def test_no_statement_of_a_working_queue_reads_the_jobs_that_cannot_run(cluster,
             analyze()
         start = cluster.log.stat().st_size
         work("c")
-        assert wasteful(cluster.log.read_bytes()[start:].decode()) == {}
+        found = wasteful(cluster.log.read_bytes()[start:].decode())
+        assert not found, "\n".join(map(str, found.items()))

@@ -9,7 +9,7 @@ import msgspec
 
 from .errors import InvalidArguments, InvalidOption
 from .options import RUN_OPTIONS, TEMPLATED, Meta, Options
-from .storage.records import SKIPS_FAILED, STOPS_AT_FAILURE, Batch, NewJob, Placement
+from .storage.records import SKIPS_FAILED, STOPS_AT_FAILURE, Batch, JobRecord, NewJob, Placement
 from .templates import Template
 
 _decode = msgspec.json.Decoder().decode
@@ -24,6 +24,8 @@ class Definition(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     defaults: dict[str, Any] = {}
     schema: dict[str, Any] | None = None
     batch: Batch | None = None
+    known: bool = True
+    """False for the stand-in of a task that no worker has published."""
 
     @staticmethod
     def read(stored: str) -> Definition:
@@ -68,6 +70,13 @@ def _ordered(task: str, options: Options, using: Mapping[str, Any]) -> int:
     return STOPS_AT_FAILURE if options.ordered is True else SKIPS_FAILED
 
 
+def _placing(using: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that place a job, less those that its enqueue has settled for good."""
+    settled = {*RUN_OPTIONS, "delay", "run_at", "after", "after_any"}
+    timed = {"delay": 0.0} if using.keys() & {"delay", "run_at"} else {}
+    return {option: value for option, value in using.items() if option not in settled} | timed
+
+
 class Recipe:
     """A task's options with those of one `.using()` laid over them, ready to turn arguments into jobs."""
 
@@ -97,6 +106,7 @@ class Recipe:
             after_any=options.after_any,
             ordered=ordered,
             batch=task.batch is not None,
+            provisional=not task.known,
         )
         self._defaults = task.defaults
         self._keys = {option: using[option] for option in TEMPLATED if using.get(option)}
@@ -107,7 +117,18 @@ class Recipe:
             if option not in using and (template.varies or option != "rate_key")
         }
         self._run_options = {option: using[option] for option in RUN_OPTIONS if option in using}
+        if not task.known:
+            self._run_options["using"] = _placing(using)
         self._meta = self._encode_meta({}) if self._run_options else None
+
+    @classmethod
+    def place(cls, task: Definition, job: JobRecord) -> NewJob:
+        """A provisional job as it would have been enqueued, had its task been known. Raises InvalidOption."""
+        meta = Meta.read(job.meta)
+        placed = cls(task, task.templates(), meta.using or {}).job(job.args)
+        rest = msgspec.structs.replace(meta, using=None)
+        kept = None if rest == Meta() else msgspec.json.encode(rest).decode()
+        return msgspec.structs.replace(placed, meta=kept)
 
     def _encode_meta(self, headers: dict[str, str]) -> str:
         return msgspec.json.encode(Meta(**self._run_options, headers=headers)).decode()

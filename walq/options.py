@@ -182,6 +182,8 @@ class Meta(msgspec.Struct, frozen=True, omit_defaults=True):
     max_crashes: int | msgspec.UnsetType = msgspec.UNSET
     timeout: float | msgspec.UnsetType | None = msgspec.UNSET
     headers: dict[str, str] = {}
+    using: dict[str, Any] | None = None
+    """While the task's own options are unknown: those of `.using()` that will have to be laid over them."""
 
     @staticmethod
     def read(stored: str | None) -> Meta:

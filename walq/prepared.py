@@ -45,7 +45,9 @@ class Definitions:
     def __init__(self, overrides: Mapping[str, Mapping[str, Any]]) -> None:
         self._overrides = overrides
         self._local: dict[Task[..., Any], _Known] = {}
-        self._published: dict[str, tuple[float, str, _Known]] = {}
+        self._published: dict[str, tuple[str, _Known]] = {}
+        self._catalog: Mapping[str, str] = {}
+        self._read_at = 0.0
 
     def of_task(self, task: Task[..., Any]) -> _Known:
         if (known := self._local.get(task)) is None:
@@ -54,14 +56,15 @@ class Definitions:
         return known
 
     def _by_name(self, name: str, catalog: Callable[[], Mapping[str, str]]) -> _Known:
-        read_at, text, known = self._published.get(name) or (0.0, "", None)
-        if known is None or not text or time.monotonic() > read_at + _CATALOG_SECONDS:
-            latest = catalog().get(name, "")
-            if known is None or latest != text:
-                found = Definition.read(latest) if latest else Definition(name)
-                found = msgspec.structs.replace(found, options=found.options.updated(self._overrides.get(name, {})))
-                known = (found, found.templates())
-            self._published[name] = (time.monotonic(), latest, known)
+        if name not in self._catalog or time.monotonic() > self._read_at + _CATALOG_SECONDS:
+            self._catalog, self._read_at = catalog(), time.monotonic()
+        latest = self._catalog.get(name, "")
+        text, known = self._published.get(name) or ("", None)
+        if known is None or latest != text:
+            found = Definition.read(latest) if latest else Definition(name, known=False)
+            found = msgspec.structs.replace(found, options=found.options.updated(self._overrides.get(name, {})))
+            known = (found, found.templates())
+            self._published[name] = (latest, known)
         return known
 
     def builder(self, source: Enqueuer[..., Any], catalog: Callable[[], Mapping[str, str]]) -> Builder:

@@ -176,6 +176,15 @@ class Storage(Protocol):
 
     def catalog(self) -> dict[str, str]: ...
 
+    def unplaced(self) -> list[tuple[JobRecord, str]]:
+        """The oldest few provisional jobs whose task has been published since, each with its definition."""
+
+    def place(self, jobs: Mapping[int, NewJob | str]) -> int:
+        """Give provisional jobs their lasting placement, or fail them with a cause. Returns how many were dealt with.
+
+        One whose unique key turns out to be held is cancelled, and its dependents wait for the holder.
+        """
+
     def exchange(self, worker: int, report: Report, request: Request | None, patience: float) -> Exchange:
         """Record outcomes whose tokens are good, then claim. A claim renews the lease. Durable after `sync`."""
 

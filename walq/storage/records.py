@@ -43,6 +43,8 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     """STOPS_AT_FAILURE or SKIPS_FAILED for a job of an ordered group."""
     batch: bool = False
     """Whether its task is known to run in batches."""
+    provisional: bool = False
+    """Its task's options are not known yet, so it must wait to be placed again."""
 
     def due(self, now: float) -> float:
         return now + self.delay if self.run_at is None else self.run_at

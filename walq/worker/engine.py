@@ -22,12 +22,12 @@ from ..config import Pool
 from ..errors import StorageError
 from ..logs import log
 from ..storage.records import WorkerInfo
-from . import concurrent, serial
+from . import concurrent, late_options, serial
 from .claims import Claims
 from .conditions import Conditions
 from .deployment import Deployment
 from .run import Run
-from .scoreboard import RECORDING, STATE, Board, Order, Phase, Slot
+from .scoreboard import RECORDING, STATE, Board, Order, Phase, Slot, clock
 from .threads import JobThreads
 from .waiting import Ear, Waker
 from .watchdog import Watchdog
@@ -129,6 +129,9 @@ class Engine:
         for name, (rule, job) in self.deployment.schedules.items():
             storage.save_schedule(rule.record(name, job, storage.now(), declared=True), self._boot)
         storage.register(self._info, self._boot, self.deployment.definitions)
+        until = clock() + self.lease / 4
+        while late_options.apply(storage) and clock() < until:  # The keeper sees to any that are left.
+            pass
         self.slot.phase = Phase.READY
         self._keeper.wake()
 

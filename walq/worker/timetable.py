@@ -5,10 +5,13 @@ from ..config import Config
 from ..logs import log
 from ..storage import Storage
 from ..storage.records import FINISHED, ScheduleRecord
+from . import late_options
 
 
 def advance(storage: Storage) -> float | None:
     """Fire the due schedules and release the due jobs. Returns when there is next something to do."""
+    if late_options.apply(storage):
+        return storage.now()
     times = []
     if records := storage.schedules():
         workers = storage.workers()

@@ -28,6 +28,8 @@ from .database import Session
 
 HIDDEN = -1
 """The park of a job that is behind another in an ordered group."""
+UNPLACED = -2
+"""The park of a job that waits for its task's options. See `placing`."""
 
 PENDING = "walq_jobs AS j INDEXED BY walq_waiting WHERE j.state = 'pending'"
 RUNNING_IN_GROUPS = "walq_jobs AS r INDEXED BY walq_slots WHERE r.group_name <> '' AND r.state = 'running'"
@@ -51,6 +53,8 @@ def park_of(task: str, rate_key: str | None = None) -> int:
 def first_park(job: NewJob) -> int:
     """Batch jobs are parked from the start, so that they are counted wherever they stand."""
     placement = job.placement
+    if placement.provisional:
+        return UNPLACED
     return HIDDEN if placement.ordered else park_of(placement.task) if placement.batch else 0
 
 
@@ -74,7 +78,7 @@ def add_new(session: Session, jobs: Iterable[tuple[int, NewJob]], now: float) ->
         p = job.placement
         if p.ordered:
             arrivals.append(Arrival(p.queue, job.group))
-        elif (job.group or p.batch) and not p.after and p.due(now) <= now:
+        elif (job.group or p.batch) and not (p.after or p.provisional) and p.due(now) <= now:
             park = first_park(job)
             arrivals.append(Arrival(p.queue, job.group, park, p.task, "", p.priority, job_id, p.group_limit))
     arrive(session, arrivals)

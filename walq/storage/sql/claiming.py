@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from ..records import Claimed, Exchange, Request
 from . import parking
-from .admission import park_of
+from .admission import as_json, park_of
 from .candidates import Backlog, Found, Park, Refresh, Scan, Take
 from .choosing import Choice, Line
 from .database import Session, refuse_newer
@@ -136,8 +136,9 @@ class Claim:
             return set(found.paused_tasks)
         met = {job.task for backlog in found.backlogs for job in backlog.jobs}
         met |= {park.task for backlog in found.backlogs for park in backlog.parks}
-        sql = "SELECT name FROM walq_pauses WHERE kind = 'task' AND name IN :met"
-        return {name for (name,) in session.rows(sql, met=list(met))}
+        sql = """SELECT t.value FROM json_each(:met) AS t
+            WHERE EXISTS (SELECT 1 FROM walq_pauses WHERE kind = 'task' AND name = t.value)"""
+        return {name for (name,) in session.rows(sql, met=as_json(met))}
 
     def _sift(
         self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: Exchange

@@ -17,7 +17,8 @@ LARGE = 1500
 def is_simple(job: NewJob) -> bool:
     """Whether the job is one row and nothing else."""
     placement = job.placement
-    return not (job.group or job.rate_key or job.unique or placement.after or placement.batch or len(job.args) > LARGE)
+    keyed = job.group or job.rate_key or job.unique
+    return not (keyed or placement.after or placement.batch or placement.provisional or len(job.args) > LARGE)
 
 
 def placed(placement: Placement, now: float) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def insert(session: Session, jobs: Sequence[NewJob], now: float, may_mix: bool =
         _link(session, children, now)
     for at in sorted(duplicates):
         if jobs[at].placement.debounce:
-            _replace(session, ids[at], jobs[at], now)
+            replace(session, ids[at], jobs[at], now)
     if not (duplicates or children):
         return Inserted(now, ids)
     unusual = [at for at, job in enumerate(jobs) if at in duplicates or job.placement.after]
@@ -95,7 +96,9 @@ def _insert_rows(session: Session, jobs: Sequence[NewJob], now: float) -> Sequen
         column("unique_key", lambda job: job.unique)
         column("unique_while", lambda job: job.placement.unique_while if job.unique else None)
         column("unique_held", lambda job: int(job.unique is not None))
-    if any(p.ordered or p.batch for p in placements):
+    if any(p.provisional for p in placements):
+        session.rings.add(KEEPER)  # The task may have been published just now.
+    if any(p.ordered or p.batch or p.provisional for p in placements):
         column("park", admission.first_park)
         column("ordered", lambda job: job.placement.ordered)
     return session.insert_jobs(same, each)
@@ -136,7 +139,7 @@ def _find_holders(session: Session, jobs: Sequence[NewJob], ids: list[int], now:
     return duplicates
 
 
-def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
+def replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
     """Debounce: give the waiting job the new arguments and start."""
     large, placement = len(job.args) > LARGE, job.placement
     before = admission.held_up_by(session, [job_id])
@@ -144,7 +147,7 @@ def _replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
     moved = session.rows(
         f"""UPDATE walq_jobs SET args = :args, size = :size, meta = :meta, group_name = :group, due = :due,
             rate_key = :rate_key, group_limit = :limit, ordered = :ordered,
-            park = CASE WHEN :stays = 0 THEN :park WHEN place = 0 THEN 0 ELSE park END,
+            park = CASE WHEN :stays = 0 THEN :park WHEN place = 0 AND park > 0 THEN 0 ELSE park END,
             state = CASE WHEN state = 'blocked' THEN state ELSE {waiting_state(":due")} END
         WHERE id = :id AND token IS NULL AND finished_at IS NULL RETURNING id, state, queue""",
         id=job_id,

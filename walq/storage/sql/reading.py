@@ -115,10 +115,10 @@ def find(session: Session, selection: Selection, after: int | None, limit: int, 
             limit=limit,
         )
     ]
-    return _within_bytes(session, sorted(found, reverse=newest_first)[:limit])
+    return within_bytes(session, sorted(found, reverse=newest_first)[:limit])
 
 
-def _within_bytes(session: Session, ids: list[int]) -> list[int]:
+def within_bytes(session: Session, ids: list[int]) -> list[int]:
     sizes: dict[int, int] = dict(
         session.rows("SELECT id, size FROM walq_jobs WHERE id IN :ids AND size IS NOT NULL", ids=ids)
     )

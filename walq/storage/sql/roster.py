@@ -23,16 +23,16 @@ def register(session: Session, worker: WorkerInfo, boot: float, tasks: Mapping[s
         now=now,
         info=msgspec.json.encode(worker).decode(),
     )
-    published = session.rows("SELECT name FROM walq_tasks WHERE name IN :names", names=list(tasks))
-    if session.many(
+    before = dict(session.rows("SELECT name, definition FROM walq_tasks WHERE name IN :names", names=list(tasks)))
+    session.many(
         """INSERT INTO walq_tasks AS t (name, boot, definition) VALUES (?, ?, ?) ON CONFLICT (name)
         DO UPDATE SET boot = excluded.boot, definition = excluded.definition
         WHERE t.boot < excluded.boot OR t.boot > ?""",
         [(name, boot, definition, now + CLOCK_STEP) for name, definition in sorted(tasks.items())],
-    ):
-        parking.reopen_rates(session)  # New code may bring a higher rate.
-    if new := tasks.keys() - {name for (name,) in published}:
-        parking.reopen_tasks(session, list(new))
+    )
+    # New code may bring a task that nobody knew, or a higher rate.
+    if changed := [name for name, definition in tasks.items() if before.get(name) != definition]:
+        parking.reopen_tasks(session, changed)
     session.rings.add(KEEPER)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..records import FINISHED, Outcome, State, Streak
+from ..records import FINISHED, Failure, Outcome, State, Streak
 from . import admission, rates
 from .candidates import Completion, Found, Scan
 from .database import Session
@@ -89,6 +89,13 @@ def _tally(streaks: Sequence[Streak], only: set[int] | None, tallies: Tallies) -
             tallies.add(streak.queue, streak.task, "completed", runs, streak.ran * part, streak.waited * part)
 
 
+def record_errors(session: Session, errors: Sequence[tuple[int, Failure]]) -> None:
+    session.many(
+        "INSERT INTO walq_errors (job, at, attempt, kind, cause, traceback) VALUES (?, ?, ?, ?, ?, ?)",
+        [(job, e.at, e.attempt, e.kind, e.cause, e.traceback) for job, e in errors],
+    )
+
+
 def _label(outcome: Outcome, state: State) -> str:
     if state in FINISHED:
         return state.value
@@ -120,7 +127,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
         updates.append((state.value, o.started, finished, new_due, new_due, o.result, _large(o.result), *counts, o.id))
         settled[o.id] = state
         if failure := o.failure:
-            errors.append((o.id, failure.at, failure.attempt, failure.kind, failure.cause, failure.traceback))
+            errors.append((o.id, failure))
         if finished is None:
             waiting.append((o.id, state, queue))
         if group:
@@ -141,7 +148,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
         WHERE id = ?""",
         updates,
     )
-    session.many("INSERT INTO walq_errors (job, at, attempt, kind, cause, traceback) VALUES (?, ?, ?, ?, ?, ?)", errors)
+    record_errors(session, errors)
     session.many(TAKE_KEY, unkeyed)
     now_waiting(session, waiting)
     if grouped:

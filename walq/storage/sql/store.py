@@ -11,7 +11,20 @@ from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
 from ..protocol import Listener, Storage
-from . import admission, changing, firing, groups, inserting, parking, rates, reading, roster, settling, tallies
+from . import (
+    admission,
+    changing,
+    firing,
+    groups,
+    inserting,
+    parking,
+    placing,
+    rates,
+    reading,
+    roster,
+    settling,
+    tallies,
+)
 from .claiming import Claim, Memory
 from .database import PATIENCE, Database, Deadlock, Served, Session
 from .migrating import refuse_if_newer
@@ -170,6 +183,13 @@ class SqlStorage:
     def catalog(self) -> dict[str, str]:
         with self._db.read() as session:
             return dict(session.rows("SELECT name, definition FROM walq_tasks"))
+
+    def unplaced(self) -> list[tuple[r.JobRecord, str]]:
+        with self._db.read() as session:
+            return placing.unplaced(session)
+
+    def place(self, jobs: Mapping[int, r.NewJob | str]) -> int:
+        return self._change(lambda session: placing.place(session, jobs, self.now()))
 
     def exchange(self, worker: int, report: r.Report, request: r.Request | None, patience: float) -> r.Exchange:
         result = r.Exchange(0.0)

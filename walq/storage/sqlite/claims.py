@@ -7,7 +7,7 @@ from itertools import starmap
 from ...options import UNLIMITED
 from ..records import Claimed
 from ..sql import admission
-from ..sql.admission import IN_ORDER, PENDING, RUNNING_IN_GROUPS, as_json
+from ..sql.admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, as_json
 from ..sql.candidates import Arrival, Backlog, Completion, Found, Park, Recorded, Refresh, Scan, Take
 from ..sql.database import Row, Session
 
@@ -95,7 +95,7 @@ class SqliteClaims:
         )
         if woken := [(a.queue, a.group) for a in grouped if a.priority is None]:
             session.many(
-                f"""UPDATE walq_jobs SET park = 0, place = 0 WHERE place IS NOT 0 AND id =
+                f"""UPDATE walq_jobs SET park = iif(park = {HIDDEN}, 0, park), place = 0 WHERE place IS NOT 0 AND id =
                 (SELECT id FROM {IN_ORDER} AND queue = ? AND group_name = ? ORDER BY coalesce(place, id) LIMIT 1)""",
                 woken,
             )
@@ -120,7 +120,7 @@ class SqliteClaims:
             ((recorded.has_dependents, any_held_up),) = self._session.rows(
                 f"""SELECT EXISTS (SELECT 1 FROM walq_edges WHERE parent BETWEEN :low AND :high),
                 EXISTS (SELECT 1 FROM walq_groups INDEXED BY walq_groups_full WHERE is_full = 1)
-                OR EXISTS (SELECT 1 FROM {IN_ORDER})""",
+                OR (SELECT min(j.queue) FROM {IN_ORDER}) IS NOT NULL""",
                 low=min(ids),
                 high=max(ids),
             )

@@ -24,6 +24,7 @@ CREATE INDEX walq_ordered ON walq_jobs (queue, group_name, coalesce(place, id))
     WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')));
 CREATE INDEX walq_stopped ON walq_jobs (queue, group_name)
     WHERE place = 0 AND ordered = 1 AND (state = 'failed' OR state = 'expired');
+CREATE INDEX walq_unplaced ON walq_jobs (task, id) WHERE park = -2 AND finished_at IS NULL;
 CREATE INDEX walq_due ON walq_jobs (due) WHERE state = 'scheduled';
 CREATE INDEX walq_due_by_priority ON walq_jobs (priority DESC, due) WHERE state = 'scheduled';
 CREATE INDEX walq_schedules_next ON walq_schedules (next_at);
@@ -70,6 +71,7 @@ CREATE TABLE walq_parks (
     PRIMARY KEY (park, queue)
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX walq_parks_open ON walq_parks (queue, priority DESC, turn) WHERE opens_at = 0;
+CREATE INDEX walq_parks_task ON walq_parks (task);
 CREATE INDEX walq_parks_closed ON walq_parks (opens_at) WHERE opens_at > 0;
 CREATE INDEX walq_parks_closed_in ON walq_parks (queue, opens_at) WHERE opens_at > 0;
 
@@ -225,7 +227,7 @@ BEGIN
                 AND queue = q AND group_name = n.name ORDER BY coalesce(place, id) LIMIT 1
             ) AS first WHERE first.place > 0
         ), heads AS (
-            UPDATE walq_jobs SET park = 0, place = 0 WHERE id = ANY(ARRAY(
+            UPDATE walq_jobs SET park = CASE WHEN park = -1 THEN 0 ELSE park END, place = 0 WHERE id = ANY(ARRAY(
                 SELECT j.id FROM next, LATERAL (
                     SELECT id FROM walq_jobs WHERE id = next.id AND coalesce(place, id) = next.place
                     FOR NO KEY UPDATE SKIP LOCKED
@@ -329,7 +331,7 @@ DECLARE
     described walq_candidate;
 BEGIN
     IF only_task IS NOT NULL THEN  -- Two claims must not each count the same jobs towards a batch.
-        PERFORM FROM walq_parks WHERE opens_at = 0 AND queue = q AND task = only_task
+        PERFORM FROM walq_parks WHERE opens_at = 0 AND queue = q AND task || '' = only_task
         ORDER BY priority DESC, turn LIMIT most_parks FOR NO KEY UPDATE SKIP LOCKED;
         busy := NOT FOUND;
     END IF;
@@ -343,7 +345,7 @@ BEGIN
                 SELECT park FROM walq_groups WHERE priority IS NOT NULL AND is_full = 0 AND park = k.park AND queue = q
                 ORDER BY priority DESC, turn LIMIT 1
             ) AS g ON true
-            WHERE k.opens_at = 0 AND k.queue = q AND k.task <> ALL(skipped) AND k.task = coalesce(only_task, k.task)
+            WHERE k.opens_at = 0 AND k.queue = q AND k.task <> ALL(skipped) AND k.task || '' = coalesce(only_task, k.task)
             AND (g.park IS NULL OR (
                 SELECT 1 FROM walq_jobs WHERE state = 'pending' AND park = k.park AND queue = q AND group_name = ''
                 ORDER BY priority DESC LIMIT 1

@@ -25,6 +25,7 @@ CREATE INDEX walq_ordered ON walq_jobs (queue, group_name, coalesce(place, id))
     WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')));
 CREATE INDEX walq_stopped ON walq_jobs (queue, group_name)
     WHERE place = 0 AND ordered = 1 AND (state = 'failed' OR state = 'expired');
+CREATE INDEX walq_unplaced ON walq_jobs (task) WHERE park = -2 AND finished_at IS NULL;
 CREATE INDEX walq_due ON walq_jobs (due) WHERE state = 'scheduled';
 CREATE INDEX walq_due_by_priority ON walq_jobs (priority DESC, due) WHERE state = 'scheduled';
 CREATE INDEX walq_schedules_next ON walq_schedules (next_at);
@@ -78,6 +79,7 @@ CREATE TABLE walq_parks (
     PRIMARY KEY (park, queue)
 ) WITHOUT ROWID;
 CREATE INDEX walq_parks_open ON walq_parks (queue, priority DESC, turn) WHERE opens_at = 0;
+CREATE INDEX walq_parks_task ON walq_parks (task);
 CREATE INDEX walq_parks_closed ON walq_parks (opens_at) WHERE opens_at > 0;
 CREATE INDEX walq_parks_closed_in ON walq_parks (queue, opens_at) WHERE opens_at > 0;
 
