@@ -23,7 +23,8 @@ def register(session: Session, worker: WorkerInfo, boot: float, tasks: Mapping[s
         now=now,
         info=msgspec.json.encode(worker).decode(),
     )
-    before = dict(session.rows("SELECT name, definition FROM walq_tasks WHERE name IN :names", names=list(tasks)))
+    published = "SELECT name, definition FROM walq_tasks WHERE name IN :names"
+    before: dict[str, str] = dict(session.rows(published, names=list(tasks)))
     session.many(
         """INSERT INTO walq_tasks AS t (name, boot, definition) VALUES (?, ?, ?) ON CONFLICT (name)
         DO UPDATE SET boot = excluded.boot, definition = excluded.definition
