@@ -235,6 +235,8 @@ class Exchange(Struct):
     """Nothing was given, but there are still jobs to set aside, and behind them may be some to give."""
     more: bool = False
     """A larger request might have been given more."""
+    emptied: bool = False
+    """The worker was given all that there was."""
     next_queue: str | None = None
     """The queue that should come first in the next claim."""
 

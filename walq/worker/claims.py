@@ -17,6 +17,7 @@ from ..logs import Trouble
 from ..storage.protocol import NewerSchema
 from ..storage.records import Batch, Exchange, Report, Request, Streak
 from .announce import announce
+from .pacing import Pacing
 from .run import Run
 from .run_times import RunTimes
 from .scoreboard import MAX_CLAIM, clock
@@ -59,6 +60,7 @@ class Claims:
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
         self._collect_at = 0.0
+        self.pacing = Pacing()
         self.unsynced = False
         self.must_sync = False
         """The latest claim has a job of an ordered group, which may start only once the one before it is durable."""
@@ -157,6 +159,8 @@ class Claims:
         for run in failures:
             assert run.outcome is not None
             announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
+        if request and not self._engine.draining:
+            self.pacing.claimed(len(result.jobs), result.emptied, clock())
         if request and result.jobs:
             return self._hold(request, result, began)
         if request and result.retry_at is None and not result.suspect_next and not result.evicted:

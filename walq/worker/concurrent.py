@@ -100,7 +100,7 @@ class Dispatcher:
         if claims.unsynced:
             await self._loop.run_in_executor(self._helper, claims.sync)
         if runs:
-            await asyncio.sleep(0)
+            await asyncio.sleep(claims.pacing.pause(clock()))
         elif request and not self._held and engine.when_idle():
             pass
         elif request and claims.last.suspect_next:

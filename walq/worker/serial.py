@@ -27,6 +27,8 @@ def work(engine: Engine) -> None:
         claims.sync()
         if runs:
             _run_all(engine, runs)
+            if pause := claims.pacing.pause(clock()):
+                engine.waker.sleep(pause)
         elif request and not engine.when_idle():
             _rest(engine)
 

@@ -252,11 +252,11 @@ class Claim:
     def _pass_on(self, session: Session, found: Found, lines: list[Line], choice: Choice, result: Exchange) -> None:
         """Wake others for whatever is left, and say where and how the next claim should look."""
         left = {line.backlog.queue for line in lines if line.cut or len(line.backlog.jobs) > len(line.taken)}
-        left |= {line.backlog.queue for line in lines if line.backlog.edges or line.backlog.parks}
+        left |= {line.backlog.queue for line in lines if line.backlog.edges}
         if found.next_queue is not None:
             left.add(found.next_queue)
         session.rings |= left
-        result.more = bool(left) and not choice.filled
+        result.more, result.emptied = bool(left) and not choice.filled, not left
         all_served = all(line.taken or not line.backlog.jobs for line in lines)
         result.next_queue = choice.next_queue or (found.next_queue if all_served else None)
         if found.next_queue is not None and not self._request.strict:
