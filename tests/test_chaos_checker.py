@@ -44,6 +44,16 @@ def settle_dead(*arguments, settle=recovery.settle_dead):
 
 recovery.settle_dead = settle_dead
 """
+PASSING_A_WAITING_HEAD = """
+from walq.storage.sql import ordering, settling
+
+def _record(session, outcomes, *rest, record=settling._record):
+    settled = record(session, outcomes, *rest)
+    ordering.join_back(session, [job for job, state in settled.items() if state == "scheduled"])
+    return settled
+
+settling._record = _record
+"""
 
 
 @pytest.mark.parametrize(
@@ -64,6 +74,7 @@ recovery.settle_dead = settle_dead
             r"repeat: no fault explains .* plain.* done', .* done'",
             id="handing back finished jobs",
         ),
+        pytest.param(PASSING_A_WAITING_HEAD, "reload", "step", "ordered: .* began before", id="passing a waiting head"),
     ],
 )
 @pytest.mark.timeout(300)
@@ -223,7 +234,93 @@ def spooled(story):
     return story.note(Kind.OFFER, Task.spooled, 1).note(Kind.ACK, Task.spooled, 1)
 
 
+STRICT, LENIENT = ledger.STRICT[0], ledger.LENIENT[0]
+DOOMED = 11
+"""The n of a step that must fail."""
+
+
+def steps(story, *numbers, key=STRICT):
+    for n in numbers:
+        story.offer(Task.step, n, key=key)
+    return story
+
+
+def together(story, calls):
+    """Steps 5 and 6 are both offered before either is answered."""
+    story.task = Task.step
+    for n, call in zip((5, 6), calls, strict=True):
+        story.note(Kind.OFFER, Task.step, n, STRICT, call)
+    return story.note(Kind.ACK, Task.step, 5, value=5).note(Kind.ACK, Task.step, 6, value=6)
+
+
+def attempt(story, n, number, ending=Ending.RAISED):
+    return story.start(A, n, number).end(A, n, ending)
+
+
+def doomed(story):
+    return attempt(attempt(story, DOOMED, 1), DOOMED, 2)
+
+
+def dead_head(story, key):
+    return doomed(steps(story, DOOMED, 12, key=key))
+
+
+def operated(story, *kinds):
+    for kind in kinds:
+        story.note(kind, Task.step, DOOMED)
+    return story
+
+
+def sent_back(story):
+    return operated(dead_head(story, LENIENT), Kind.RETRY, Kind.RETRIED)
+
+
+def left_failed(story):
+    return story.final("failed", attempts=2, n=DOOMED)
+
+
+def woken_head(story, seconds):
+    """A is stopped just before the first line of a head, which B then runs, and its successor too."""
+    steps(story, 5, 6).fault(Kind.STOP, A).wait(seconds).run(B, 5).run(B, 6)
+    return story.fault(Kind.CONTINUE, A).run(A, 5)
+
+
+def mixed_crowd(story):
+    tasks = {A: Task.grouped, B: Task.rare, C: Task.pausable}
+    for pid, task in tasks.items():
+        story.offer(task).start(pid)
+    for pid, task in tasks.items():
+        story.note(Kind.END, task, 1, Ending.DONE, pid=pid)
+    return story
+
+
+def metered(story, starts):
+    for n in range(1, starts + 1):
+        story.offer(Task.metered, n, key=ledger.LIMITED[n]).run(A, n)
+    return story
+
+
+def revised(story, seen, seconds=ledger.DEBOUNCE):
+    story.offer(Task.revision).note(Kind.OFFER, Task.revision, 2, value=2)
+    story.note(Kind.DUPLICATE, Task.revision, 2, value=1).wait(seconds).task = Task.debounced
+    return story.start(A).note(Kind.SAW, Task.revision, seen, value=1).end(A)
+
+
 SOUND = {
+    "steps in order": lambda s: steps(s, 5, 6).run(A, 5).run(B, 6),
+    "steps of two groups": lambda s: steps(steps(s, 5), 6, key=LENIENT).run(A, 6).run(A, 5),
+    "steps enqueued at once": lambda s: together(s, (5, 6)).run(A, 6).run(A, 5),
+    "a head that is tried again": lambda s: attempt(attempt(steps(s, 1, 5), 1, 1), 1, 2, Ending.DONE).run(A, 5),
+    "a dead head retried and cancelled": lambda s: (
+        operated(doomed(operated(dead_head(s, STRICT), Kind.RETRY, Kind.RETRIED)), Kind.CANCEL)
+        .run(A, 12)
+        .final("cancelled", n=DOOMED)
+    ),
+    "a dead head skipped": lambda s: left_failed(dead_head(s, LENIENT).run(A, 12)),
+    "a skipped head retried at the back": lambda s: left_failed(doomed(sent_back(s).run(A, 12))),
+    "a head stopped past its lease": lambda s: woken_head(s, LEASE),
+    "a shared rate used up": lambda s: metered(s, ledger.RATE),
+    "the newest arguments": lambda s: revised(s, 2),
     "a manual retry": lambda s: failing(retried(s)).final("failed", attempts=3, n=3),
     "turned away for a waiting job": lambda s: refreshed(s.offer(Task.refresh)).run(A),
     "resumed": lambda s: paused(s).note(Kind.RESUME).run(A),
@@ -252,9 +349,32 @@ SOUND = {
     "a rate used up": lambda s: burst(s, ledger.RATE),
     "a key used twice in turn": lambda s: s.done(Task.unique).done(Task.unique, 2),
     "a steady schedule": lambda s: s.fired(1000, 2000, 3000),
-    "one effect": lambda s: s.done(Task.ordered).effect(),
+    "one effect": lambda s: s.done(Task.booked).effect(),
 }
 BROKEN = {
+    "steps out of order": ("ordered", lambda s: steps(s, 5, 6).run(A, 6).run(A, 5)),
+    "another task first": ("ordered", lambda s: steps(steps(s, 5).offer(Task.rare, key=STRICT).run(A), 6).run(A, 5)),
+    "one call out of order": ("ordered", lambda s: together(s, (5, 5)).run(A, 6).run(A, 5)),
+    "past a head that waits": ("ordered", lambda s: attempt(steps(s, 1, 5, key=LENIENT), 1, 1).run(A, 5)),
+    "past a dead head": ("ordered", lambda s: operated(dead_head(s, STRICT).run(A, 12), Kind.CANCEL)),
+    "a skipped head retried at the front": ("ordered", lambda s: doomed(sent_back(s)).run(A, 12)),
+    "a started head displaced": ("ordered", lambda s: attempt(together(s, (5, 6)), 6, 1, Ending.PUT_OFF).run(A, 5)),
+    "two steps at once": ("ordered overlap", lambda s: together(s, (5, 6)).start(A, 5).run(B, 6).end(A, 5)),
+    "a head again, even after the tree's death": (
+        "ordered repeat",
+        lambda s: steps(s, 5, 6).run(A, 5).run(B, 6).note(Kind.KILL, detail=True, pid=TREE).run(B, 5),
+    ),
+    "a head again after a short stop": ("ordered repeat", lambda s: woken_head(s, LEASE / 2)),
+    "stuck behind a cancelled head": (
+        "lost",
+        lambda s: operated(dead_head(s, STRICT), Kind.CANCEL).final("cancelled", n=DOOMED).final("pending", n=12),
+    ),
+    "a dead head retried in vain": ("retry", lambda s: operated(dead_head(s, STRICT), Kind.RETRY, Kind.RETRIED)),
+    "three tasks in a group of two": ("group", mixed_crowd),
+    "one start too many over all groups": ("rate", lambda s: metered(s, ledger.RATE + 1)),
+    "stale arguments": ("debounce", lambda s: revised(s, 1)),
+    "debounced too briefly": ("debounce", lambda s: revised(s, 2, 0)),
+    "debounced for good": ("debounce", lambda s: s.offer(Task.revision)),
     "never run": ("lost", lambda s: s.offer(Task.plain)),
     "completed but unfinished": ("lost", lambda s: s.offer(Task.plain).start(A).final("completed")),
     "left waiting": ("lost", lambda s: s.done(Task.plain).final("pending")),
@@ -295,7 +415,7 @@ BROKEN = {
     "fired twice": ("schedule", lambda s: s.fired(1000, 2000, 2000)),
     "not fired": ("schedule", lambda s: s.fired(1000, 3000)),
     "written twice, even after a stop": ("effects", lambda s: caught(s, Task.transfer).effect().effect()),
-    "a job without its row": ("effects", lambda s: s.done(Task.ordered)),
+    "a job without its row": ("effects", lambda s: s.done(Task.booked)),
     "a row without its job": ("effects", lambda s: s.done(Task.transfer).effect()),
     "before its parent": ("order", lambda s: s.offer(Task.parent).offer(Task.child, key=1).run(A).done(Task.parent)),
     "before its second parent": (

@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
-from . import ledger
+from . import ledger, sequence
 from .history import LATENCY, NEVER
 from .ledger import Ending, Kind, Task
 
@@ -26,21 +26,22 @@ def check(history, excused=None, expected=()):
     excused, found, by_task = Counter() if excused is None else excused, [], defaultdict(list)
     for job in history.jobs.values():
         by_task[job.task].append(job)
-        found += _fate(job)
+        if job.task != Task.revision:
+            found += _fate(job)
         if job.state:
             found += _charges(history, job)
         if len(job.runs) > 1:
             found += _crowding("overlap", [(job, run) for run in job.runs], 1, excused)
             found += _repeats(history, job, excused)
     for task in expected:
-        accepted = (job for job in by_task[task] if job.answer == Kind.ACK or task in ledger.PERIODS)
+        accepted = (job for job in by_task[task] if job.answer == Kind.ACK or task in (*ledger.PERIODS, Task.debounced))
         if not any(job.runs or job.state == "expired" for job in accepted):
             found.append(Violation("untried", f"no {task.name} job was accepted and run"))
     found += _whole_calls(history)
-    for runs in _runs_by_key(history, Task.grouped):
-        found += _crowding("group", runs, ledger.GROUP_LIMIT, excused)
-    for runs in _runs_by_key(history, Task.rated):
+    found += _groups(history, [job for task in ledger.SHARING for job in by_task[task]], excused)
+    for runs in _runs_by_key(history, {Task.rated}).values():
         found += _rate(runs)
+    found += _rate((job, run) for job, run in history.runs if job.task == Task.metered)
     for task in (Task.unique, Task.kept):
         found += _unique(history, by_task[task])
     found += _refreshes(by_task[Task.refresh])
@@ -157,12 +158,22 @@ def _repeats(history, job, excused):
             yield Violation("repeat", f"no fault explains the run at {successor.at:.3f}: {job}")
 
 
-def _runs_by_key(history, task):
+def _runs_by_key(history, tasks):
     runs = defaultdict(list)
     for job, run in history.runs:
-        if job.task == task:
+        if job.task in tasks:
             runs[job.key].append((job, run))
-    return runs.values()
+    return runs
+
+
+def _groups(history, jobs, excused):
+    for key, runs in _runs_by_key(history, ledger.SHARING).items():
+        if key in ledger.LIMITED:
+            yield from _crowding("group", runs, ledger.GROUP_LIMIT, excused)
+        elif key != ledger.NO_GROUP:
+            yield from _crowding("ordered overlap", runs, 1, excused)
+            members = [job for job in jobs if job.key == key and _exists(job)]
+            yield from starmap(Violation, sequence.check(members, skips_failed=key in ledger.LENIENT))
 
 
 def _rate(runs):
@@ -212,6 +223,15 @@ def _refreshes(jobs):
         holder = stored.get(job.holder)
         if job.holder and not (holder and any(run.start > job.offered for run in holder.runs)):
             yield Violation("unique", f"turned away for job {job.holder}, which was not waiting: {job}")
+
+
+def _debounce(history, revision):
+    """Its job runs with these arguments, or with some that may have come later, and never before they are due."""
+    seen = history.seen.get(revision.id or revision.holder, ())
+    if any(other is revision and at < revision.offered_at + ledger.DEBOUNCE - _CLOCKS for other, at in seen):
+        return "it began before it was due"
+    fresh = any(other.answer != Kind.REFUSED and (other.answered or NEVER) > revision.offered for other, _ in seen)
+    return revision.answer in (Kind.ACK, Kind.DUPLICATE) and not fresh and "its job never ran with arguments as new"
 
 
 def _schedule(jobs, period):
@@ -290,10 +310,11 @@ def _pause(history, job):
 
 
 _RULES = [
-    (Task.flaky, _retry),
+    *((task, _retry) for task in (Task.flaky, *ledger.STEPS)),
+    (Task.revision, _debounce),
     (Task.pausable, _pause),
     (Task.transfer, _effects),
-    (Task.ordered, _effects),
+    (Task.booked, _effects),
     (Task.result, _fencing),
     (Task.child, _order),
     (Task.delayed, _delay),

@@ -22,6 +22,7 @@ from . import checker, database, faults, history, ledger
 from .ledger import Kind, Task, pack
 from .mix import FEATURES, expected
 from .processes import Program
+from .tending import Operator
 
 _GAP = 0.45
 """The mean time between faults."""
@@ -92,12 +93,14 @@ class Run:
 
     def perform(self):
         self._start()
-        self._torment()
-        for producer in self._producers:
-            producer.process.terminate()
-            producer.finish(0, -signal.SIGTERM)
         with walq.Client(self._database.location) as client:
-            self._settle(client)
+            operator = Operator(client, self._ledger, self._plan.seed)
+            with operator.on_duty():
+                self._torment()
+            for producer in self._producers:
+                producer.process.terminate()
+                producer.finish(0, -signal.SIGTERM)
+            self._settle(client, operator)
             self._copy_out(client)
         self._read_logs()
         self._report.violations += [checker.Violation("integrity", line) for line in self._database.damage()]
@@ -119,7 +122,8 @@ class Run:
         environment, numbers = os.environ | ours | {"PYTHONPATH": os.pathsep.join(paths)}, itertools.count(1)
 
         def program(name, command):
-            started = Program(name, command, self._folder, environment, self._surprises)
+            own = {ledger.UNAWARE: "1"} if name == "supervisor-b" else {}
+            started = Program(name, command, self._folder, environment | own, self._surprises)
             return self._stack.enter_context(closing(started))
 
         def produce():
@@ -161,12 +165,16 @@ class Run:
             self._report.faults[kind] += 1
             self._log.write(f"{began:.3f} to {time.monotonic():.3f} {kind} {name}\n")
 
-    def _settle(self, client):
-        """With no more faults, the schedules must catch up and the spool and the queue must empty, unaided."""
+    def _settle(self, client, operator):
+        """With no more faults, the schedules must catch up and the spool and the queue must empty.
+
+        They get no aid but the operator's, with groups that a failed job has stopped.
+        """
         began, deadline = datetime.now(UTC), time.monotonic() + 120
         spool = self._stack.enter_context(closing(FileQueue(self._folder / "spool")))
 
         def outstanding():
+            operator.tend()
             behind = [schedule for schedule in client.schedules() if (schedule.last_at or began) <= began]
             files = [] if spool.is_idle() else ["files in the spool"]
             return behind + files + list(itertools.islice(client.jobs(ledger.STATES[:4]), 5))
@@ -186,8 +194,8 @@ class Run:
 
     def _copy_out(self, client):
         def final(job):
-            n = job.args.get("n") or job.args.get("item") or ledger.schedule_time(job)
             task, waited = Task[job.task], ((job.finished_at or job.run_at) - job.run_at).total_seconds()
+            n = ledger.known_by(task, job, job.args.get("n") or job.args.get("item"))
             state = pack(Kind.FINAL, task, n, ledger.STATES.index(job.state), job.id, pid=job.result or 0)
             return state + pack(Kind.SPENT, task, n, job.attempts, waited, pid=job.crashes)
 

@@ -121,11 +121,14 @@ class Job:
     answered_at: float = NEVER
     answered_calm: float = NEVER
     holder: int = 0
-    cancel_asked: bool = False
+    cancel_asked: int = 0
+    """The position at which it first was."""
     cancelled_at: float = NEVER
     cancelled_calm: float = NEVER
     retries_asked: int = 0
     retries: int = 0
+    retry_span: tuple = ()
+    """The positions at which its latest retry was asked for and answered."""
     state: str = ""
     result: int = 0
     attempts: int = 0
@@ -160,6 +163,8 @@ class History:
     """The calm time at which a fault may have cost a worker its claims, and the worker if it was killed."""
     pauses: list = field(default_factory=list)
     """The calm time at which each began, and the position at which it ended."""
+    seen: dict = field(default_factory=dict)
+    """For each debounced job's id, the revisions that it ran with, and when."""
     troubles: list = field(default_factory=list)
     """The calm times of outages and long stops, during which a keeper may be unable to write."""
 
@@ -259,16 +264,21 @@ class _Reader:
         self._answer(job, Kind.REFUSED)
 
     def _cancel(self, job, *_):
-        job.cancel_asked = True
+        job.cancel_asked = job.cancel_asked or self._position
 
     def _cancelled(self, job, *_):
         job.cancelled_at, job.cancelled_calm = self._now, self._calm
 
     def _retry(self, job, *_):
         job.retries_asked += 1
+        job.retry_span = (self._position, NEVER)
 
     def _retried(self, job, *_):
         job.retries += 1
+        job.retry_span = (job.retry_span[0], self._position)
+
+    def _saw(self, revision, _, pid, job_id):
+        self._history.seen.setdefault(int(job_id), []).append((revision, self._now))
 
     def _paused(self, *_):
         self._history.pauses.append((self._calm, NEVER))

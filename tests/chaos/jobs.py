@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import signal
 import threading
 import time
@@ -36,11 +37,11 @@ def noted(**options):
         task = Task[body.__name__]
 
         def plain(n: int = 0, key: int = 0):
-            job = walq.current_job()
-            n = n or ledger.schedule_time(job)
+            job, given = walq.current_job(), n
+            n = ledger.known_by(task, job, n)
             try:
                 shared().note(Kind.START, task, n, job.attempt, job.id)
-                result = body(n)
+                result = body(given)
                 shared().write([_end(task, n, Ending.DONE)])
             except BaseException as error:
                 shared().write([_end(task, n, _ending(error))])
@@ -87,6 +88,7 @@ def _idle(name, seconds=0.0, **options):
 plain = _idle("plain")
 slow = _idle("slow", 0.4)
 grouped = _idle("grouped", 0.02, group="group-{key}", group_limit=ledger.GROUP_LIMIT)
+metered = _idle("metered", 0.01, rate=f"{ledger.RATE}/{ledger.RATE_WINDOW:g}s")
 rated = _idle("rated", rate=f"{ledger.RATE}/{ledger.RATE_WINDOW:g}s", rate_key="rate-{key}")
 unique = _idle("unique", 0.02, unique="{key}")
 kept = _idle("kept", unique="{key}", unique_while="kept")
@@ -97,11 +99,13 @@ cron = _idle("cron", schedule=walq.Cron("* * * * * *", missed="all", overlap=Tru
 perishable = _idle("perishable", ttl=ledger.TTL)
 delayed = _idle("delayed", delay=ledger.DELAY)
 receipt = _idle("receipt")
-ordered = _idle("ordered")
+booked = _idle("booked")
 spooled = _idle("spooled")
 refresh = _idle("refresh", 0.02, unique="{key}", unique_while="waiting", priority=1)
-pausable = _idle("pausable", priority=1)
+pausable = _idle("pausable", 0.01, priority=1)
 hangs = _idle("hangs", 3600, timeout=LATENCY)
+if ledger.UNAWARE not in os.environ:
+    rare = _idle("rare", 0.01)
 
 
 @noted()
@@ -125,6 +129,31 @@ def flaky(n):
 def snoozes(n):
     if time.time() < walq.current_job().scheduled_for.timestamp() + 0.3:
         raise walq.Snooze(0.1)
+
+
+def _stumble(task, n):
+    job = walq.current_job()
+    if ledger.must_fail(task, n) or (n % 11 in (1, 2) and job.attempt == 1):
+        raise ValueError("as planned")
+    if n % 11 in (2, 3, 4) and random.random() < 0.6:
+        raise walq.Snooze(random.choice([0, 0.05]))
+
+
+@noted()
+def step(n):
+    work(0.01 * (n % 2))
+    _stumble(Task.step, n)
+
+
+@noted()
+async def step_async(n):
+    await asyncio.sleep(0.01 * (n % 2))
+    _stumble(Task.step_async, n)
+
+
+@noted(unique="{key}", debounce=ledger.DEBOUNCE, priority=1)
+def debounced(n):
+    shared().note(Kind.SAW, Task.revision, n, value=walq.current_job().id)
 
 
 @noted(queue="serial", max_crashes=ledger.MAX_CRASHES)

@@ -21,11 +21,15 @@ FEATURES = {
     "delayed": 3,
     "cancel": 2,
     "transfer": 10,
-    "ordered": 5,
+    "booked": 5,
     "spooled": 5,
     "refresh": 5,
     "pausable": 5,
     "retry": 0.5,
+    "step": 4,
+    "rare": 2,
+    "metered": 0.12,
+    "debounced": 4,
 }
 """Tries per second."""
 _TASKS = {"bulk": "plain", "awaited": "plain_async", "family": "child", "cancel": "slow", "retry": "flaky"}

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import walq
 from walq.maildir import FileQueue
@@ -25,6 +25,9 @@ _MOST_BULK = 1_500_000
 """For each producer, over a run of any length: the checker needs a kilobyte of memory for every job."""
 _BURST = 5.0
 """The seconds' worth of that allowance that is spent at once, so that a long run too has spells at full speed."""
+_ORDERED = [*ledger.STRICT, *ledger.LENIENT]
+_ANY_GROUP = [*ledger.LIMITED[:3], ledger.NO_GROUP] * 3 + _ORDERED
+"""Mostly the groups that `grouped` fills."""
 
 
 class Producer:
@@ -47,7 +50,7 @@ class Producer:
     def _offer(self, task, count=1, key=0, n=None, store=walq.enqueue_many, **options):
         """Returns the first job's n, and the jobs."""
         serials = [n] if n else [next(self._serials) for _ in range(count)]
-        source = getattr(jobs, task.name).using(**options)
+        source = (jobs.debounced if task == Task.revision else getattr(jobs, task.name)).using(**options)
         prepared = [source.prepare(n) if task == Task.batched else source.prepare(n, key) for n in serials]
         shared().write(pack(Kind.OFFER, task, n, key, serials[0]) for n in serials)
         try:
@@ -83,6 +86,41 @@ class Producer:
 
     def grouped(self):
         self._offer(Task.grouped, 10, self._random.randrange(3))
+
+    def _join(self, task, count, keys, **options):
+        key = self._random.choice(keys)
+        self._offer(task, count, key, **ledger.group_options(key), **options)
+
+    def step(self):
+        """Some are committed late, so that ids and commits come in different orders."""
+        chance = self._random
+        options = {"priority": chance.randint(-1, 2), "delay": chance.choice([0, 0, 0, 0.1])}
+        join = partial(self._join, chance.choice(ledger.STEPS), chance.randint(1, 3), _ORDERED, **options)
+        if chance.random() < 0.8:
+            join()
+            return
+
+        def store(prepared):
+            stored = walq.enqueue_many(prepared)
+            time.sleep(0.02)
+            connection.commit()
+            return stored
+
+        with closing(connect(self._client.config.database)) as connection:
+            join(store=store, connection=connection)
+
+    def rare(self):
+        self._join(Task.rare, self._random.randint(1, 3), _ANY_GROUP)
+
+    def pausable(self):
+        self._join(Task.pausable, 1, _ANY_GROUP)
+
+    def metered(self):
+        for _ in range(ledger.RATE):
+            self._join(Task.metered, 2, [*ledger.LIMITED, *_ANY_GROUP])
+
+    def debounced(self):
+        self._offer(Task.revision, key=self._random.randrange(2))
 
     def rated(self):
         self._offer(Task.rated, 2 * ledger.RATE, self._random.randrange(3))
@@ -128,15 +166,15 @@ class Producer:
             if self._client.retry([job]):
                 shared().note(Kind.RETRIED, Task.flaky, job.args["n"])
 
-    def ordered(self):
+    def booked(self):
         """A row and a job in one transaction on the producer's own connection."""
         n, keep = next(self._serials), self._random.random() < 0.7
         with closing(connect(self._client.config.database)) as connection:
-            shared().note(Kind.OFFER, Task.ordered, n, value=n)
-            jobs.add_effect(connection, Task.ordered, n)
-            job = jobs.ordered.using(connection=connection).enqueue(n)
+            shared().note(Kind.OFFER, Task.booked, n, value=n)
+            jobs.add_effect(connection, Task.booked, n)
+            job = jobs.booked.using(connection=connection).enqueue(n)
             connection.commit() if keep else connection.rollback()
-            shared().note(Kind.ACK if keep else Kind.REFUSED, Task.ordered, n, value=job.id)
+            shared().note(Kind.ACK if keep else Kind.REFUSED, Task.booked, n, value=job.id)
 
 
 if __name__ == "__main__":
