@@ -13,6 +13,9 @@ import psycopg
 import pytest
 
 import walq
+from walq.storage.records import Outcome, State
+from walq.testing.conformance.rig import Clock, Rig
+from walq.units import Rate
 
 from ..harness import Project, until
 from .stalling import StallingProxy
@@ -100,9 +103,9 @@ def kind(name, **options):
 
 kind("plain")
 kind("pausable")
-kind("rated", rate="50/50ms", rate_key="shared")
-kind("also_rated", rate="50/50ms", rate_key="shared")
-kind("keyed", rate="5/50ms", rate_key="key-{n}")
+kind("rated", rate="500/50ms", rate_key="shared")
+kind("also_rated", rate="500/50ms", rate_key="shared")
+kind("keyed", rate="8/50ms", rate_key="key-{n}")
 
 @walq.batch_task(size=10, wait=0.02)
 def batched(items: list[int]): ...
@@ -145,6 +148,27 @@ def test_the_server_finds_no_deadlock_under_a_mixed_load(project, cluster):
     assert client.stats()["completed"] + client.stats()["cancelled"] == 3 * 30 * 31
     log = cluster.log.read_bytes()[logged:].decode(errors="replace")
     assert "deadlock detected" not in log, log[:5000]
+
+
+def test_a_worker_that_waits_to_complete_a_job_holds_no_rate_meanwhile(postgres_url):
+    """A claim locks the running jobs of a full group and then waits for its rates, so the two would deadlock."""
+    clock, rates = Clock(), {"a": (Rate(10, 60.0), "key")}
+    waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+    with walq.Client(postgres_url, clock=clock) as client, ThreadPoolExecutor() as threads:
+        rig = Rig(client.storage, clock)
+        done, unstarted = rig.add("b"), rig.add("a")
+        assert rig.claim(2, rates=rates) == [done, unstarted]
+        with psycopg.connect(postgres_url) as claim:
+            claim.execute("SELECT FROM walq_jobs WHERE id = %s FOR SHARE", [done])
+            hand_back = Outcome(unstarted, rig.tokens[unstarted], State.PENDING)
+            reported = threads.submit(rig.report, rig.streak([done]), hand_back)
+            worker = until(lambda: claim.execute(waiting).fetchone(), what="the worker to wait")
+            held = claim.execute(
+                "SELECT objid FROM pg_locks WHERE locktype = 'advisory' AND pid = %s", worker
+            ).fetchall()
+        reported.result()
+        assert rig.states(done, unstarted) == ["completed", "pending"]
+    assert held == []
 
 
 @pytest.mark.parametrize("paused", [{"task": "jobs.quick"}, {"queue": "default"}], ids=["task", "queue"])
