@@ -56,6 +56,8 @@ class Claims:
         self._limit = 1
         self._overhead = 0.0
         self._rate_slack = _RATE_SLACK
+        self._promised = 0.0
+        """When the latest claim's rate-limited jobs had to start. If one did not, the next claim allows longer."""
         self._last_queue = self._first_queue = ""
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
@@ -77,7 +79,8 @@ class Claims:
             if run.started:
                 self._failures.append(run)
                 self._learn(job.task, run.finished - run.started + _COMMIT_COST)
-            elif job.task in self._engine.deployment.rates and not self._engine.stopping:
+            elif run.start_by == self._promised and not self._engine.stopping:
+                self._promised = 0.0
                 self._rate_slack = min(self._rate_slack * 2, 5.0)
             return
         started, finished = run.started + self._epoch, run.finished + self._epoch
@@ -198,11 +201,11 @@ class Claims:
         start_by = [min(now + START_AT_ONCE, safe_until)] * at_once
         start_by += [min(now + START_SOON, safe_until)] * (len(jobs) - at_once)
         if request.rates:
-            promised = result.at + request.start_within - self._epoch
+            promised = self._promised = result.at + request.start_within - self._epoch
             start_by = [
                 min(by, promised) if j.task in request.rates else by for j, by in zip(jobs, start_by, strict=True)
             ]
-            self._rate_slack = max(self._rate_slack * 0.95, _RATE_SLACK)
+            self._rate_slack = max(self._rate_slack * 0.8, _RATE_SLACK)
         cells = slot.hold(request.token, zip([job.id for job in jobs], start_by, strict=True))
         slot.busy_at, slot.batching = now, len(jobs) > at_once
         if slot.batching:

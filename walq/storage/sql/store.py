@@ -216,10 +216,10 @@ class SqlStorage:
                     now = result.at = self.now()
                     ended, scan = tallies.Tallies(now), claim.scan(now) if claim else None
                     unseen = settling.unseen(session, worker, report.abandoned) if report.abandoned else []
+                    if report.streaks and not scan:  # Before a refund, after which no lock may be awaited.
+                        settling.complete_and_read(session, report.streaks, None, now, ended)
                     settled = settling.settle(session, [*report.outcomes, *unseen], now, ended)
-                    found = None
-                    if report.streaks or scan:
-                        found = settling.complete_and_read(session, report.streaks, scan, now, ended)
+                    found = settling.complete_and_read(session, report.streaks, scan, now, ended) if scan else None
                     ended.write(session)
                     if claim and scan and found:
                         claim.make(session, scan, found, result)

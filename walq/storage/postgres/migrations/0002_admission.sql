@@ -479,6 +479,8 @@ BEGIN
         LIMIT CASE WHEN k.park = 0 THEN depth ELSE park_depth END FOR UPDATE SKIP LOCKED
     ) AS j WHERE k.park <> ALL(batch_parks);
 
+    -- Read again, since the jobs above may have been enqueued after a pause.
+    paused := paused OR (SELECT 1 FROM walq_pauses WHERE kind = 'queue' AND name = q) IS NOT NULL;
     described.args := json_build_array(q, paused, depth, park_depth,
         CASE WHEN cardinality(names) > 0 THEN (SELECT turn FROM walq_groups WHERE name = '' AND queue = q AND park = 0) END,
         shown_parks, edges, filled, busy, names, coalesce(priorities, '{}'), coalesce(turns, '{}'),
