@@ -11,6 +11,7 @@ from .concurrency import ConcurrencyChecks
 from .housekeeping import HousekeepingChecks
 from .jobs import JobChecks
 from .limits import LimitChecks
+from .ordered import OrderedChecks
 from .parents import ParentChecks
 from .rig import Clock, Rig
 from .unique import UniqueChecks
@@ -18,7 +19,15 @@ from .workers import WorkerChecks
 
 
 class StorageConformance(
-    JobChecks, ClaimChecks, LimitChecks, UniqueChecks, ParentChecks, WorkerChecks, HousekeepingChecks, ConcurrencyChecks
+    JobChecks,
+    ClaimChecks,
+    LimitChecks,
+    OrderedChecks,
+    UniqueChecks,
+    ParentChecks,
+    WorkerChecks,
+    HousekeepingChecks,
+    ConcurrencyChecks,
 ):
     """Subclass this under a name that pytest collects, and override the `open_storage` fixture:
 

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from ...options import UNLIMITED
-from ...storage.records import Batch, Failure, Outcome, Report, State
+from ...storage.records import Batch, Failure, Outcome, Report, State, WorkerInfo
 from .rig import PATIENCE, START, WORKER, Rig, job
 
 SIZES = pytest.mark.parametrize("limit", [1, 3, 50])
@@ -63,6 +63,21 @@ class ClaimChecks:
         assert sorted(served[1:4]) == sorted(served[4:]) == list("pqr")
         assert sorted(claimed.queue for claimed in rig.ask(3).jobs) == list("pqr")
 
+    @pytest.mark.parametrize("limit", [1, 7, 50])
+    @pytest.mark.parametrize("named", [False, True], ids=["all queues", "named queues"])
+    def test_hundreds_of_queues_take_turns(self, rig: Rig, limit: int, named: bool) -> None:
+        queues = [f"queue {n:03}" for n in range(300)]
+        rig.storage.insert([job(queue=queue) for queue in queues for _ in range(2 * limit)])
+        served: list[str] = []
+        turn: dict[str, Any] = {}
+        while len(set(served)) < len(queues):
+            given = rig.ask(limit, queues=queues if named else (), **turn)
+            own = list(dict.fromkeys(claimed.queue for claimed in given.jobs))
+            assert own
+            served += own
+            turn = {"last_queue": given.jobs[-1].queue, "first_queue": given.next_queue or ""}
+        assert sorted(served[: len(queues)]) == queues
+
     @SIZES
     def test_strict_order_empties_each_queue_first(self, rig: Rig, limit: int) -> None:
         second, first = rig.add_many(4, queue="p", priority=9), rig.add_many(4, queue="q")
@@ -73,6 +88,30 @@ class ClaimChecks:
         wanted = rig.add("b", group="g")
         assert rig.drain(9, queues=["default"]) == [wanted]
         assert rig.states(*others) == ["pending"] * 4
+
+    @pytest.mark.parametrize("group_limit", [None, 1, UNLIMITED], ids=["ungrouped", "limit 1", "unlimited"])
+    def test_workers_that_know_different_tasks_each_reach_their_own(self, rig: Rig, group_limit: int | None) -> None:
+        rig.storage.register(WorkerInfo(WORKER + 1, lease=30), START, {})
+        where: dict[str, Any] = {"group": "g", "group_limit": group_limit} if group_limit else {}
+        theirs: dict[str, Any] = {"worker": WORKER + 1, "costs": {"c": 0.0}}
+        for _ in range(2):
+            backlog, mine = rig.add_many(700, "c", **where), rig.add_many(3, "a", **where)
+            last = rig.add("c", **where)
+            assert rig.dig() == mine
+            rig.storage.cancel(backlog[2:])
+            mine = rig.add_many(40, "a", **where, priority=1)
+            assert rig.dig(**theirs) == [*backlog[:2], last]
+            assert rig.dig(9) == mine
+
+    def test_more_tasks_of_other_workers_than_a_claim_reads_hide_no_job(self, rig: Rig) -> None:
+        tasks = [f"task {n}" for n in range(200)]
+        rig.storage.register(WorkerInfo(WORKER + 1, lease=30), START, dict.fromkeys(tasks, "{}"))
+        theirs = rig.storage.insert([job(task) for task in tasks]).ids
+        mine = rig.add(priority=-1)
+        assert rig.dig() == [mine]
+        for at in (199, 0, 100):
+            assert rig.dig(costs={tasks[at]: 0.0}) == [theirs[at]]
+        assert len(rig.dig(9, costs=dict.fromkeys(tasks, 0.0))) == 197
 
     def test_a_claim_is_sized_by_width_budget_and_limit(self, rig: Rig) -> None:
         rig.add_many(40)
@@ -192,3 +231,17 @@ class ClaimChecks:
         first, item, last, other_item = rig.add("a"), rig.add("b"), rig.add("a"), rig.add("b")
         claims = [rig.claim(9, batches={"b": Batch(size=2, wait=10)}) for _ in range(3)]
         assert claims == [[first], [item, other_item], [last]]
+
+    @pytest.mark.parametrize("group", ["", "g"])
+    def test_batch_jobs_form_full_batches_from_behind_a_backlog(self, rig: Rig, group: str) -> None:
+        batches = {"b": Batch(size=10, wait=60)}
+        item, plain = job("b", batch=True, group=group, group_limit=UNLIMITED), job(group=group, group_limit=UNLIMITED)
+        ids = rig.storage.insert([item, *[plain] * 100] * 25).ids
+        items, given = list(ids[::101]), []
+        while jobs := rig.ask(50, batches=batches).jobs:
+            rig.report(rig.streak([claimed.id for claimed in jobs]))
+            given.append([claimed.id for claimed in jobs])
+        assert [claim for claim in given if set(claim) & set(items)] == [items[:10], items[10:20]]
+        assert sum(map(len, given)) == len(ids) - 5
+        rig.tick(60)
+        assert rig.claim(batches=batches) == items[20:]

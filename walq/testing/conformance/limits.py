@@ -7,7 +7,7 @@ import pytest
 from ...options import UNLIMITED
 from ...storage.records import WAITING, Batch, GroupRecord, Report, State
 from ...units import Rate
-from .rig import START, Rig
+from .rig import START, Rig, job
 
 RATES = {"a": (Rate(3, 10.0), "shared")}
 
@@ -35,6 +35,22 @@ class LimitChecks:
         ids = rig.add_many(5, group="g", group_limit=4)
         assert rig.claim(9, width=1) == ids[:1]
         assert rig.claim(9, width=2) == ids[1:3]
+
+    @pytest.mark.parametrize("last", [State.COMPLETED, State.FAILED, State.PENDING])
+    def test_a_serial_claim_holds_one_slot_until_its_last_job_is_recorded(self, rig: Rig, last: State) -> None:
+        ids = rig.add_many(9, group="g", group_limit=2)
+        serial: dict[str, Any] = {"width": 1, "serial": True}
+        assert [rig.claim(3, **serial) for _ in range(3)] == [ids[:3], ids[3:6], []]
+        assert rig.storage.groups(None, None, 9) == [GroupRecord("default", "g", 2, 2, 3)]
+        rig.complete(ids[0])
+        rig.fail(ids[1])
+        assert (rig.claim(9), rig.claim(3, **serial)) == ([], [])
+        rig.report(rig.streak([ids[2]]) if last == State.COMPLETED else rig.outcome(ids[2], last))
+        assert (rig.claim(9), rig.claim(9)) == ([ids[2 if last == State.PENDING else 6]], [])
+
+    def test_each_job_of_a_serial_workers_batch_takes_a_slot(self, rig: Rig) -> None:
+        ids = rig.add_many(5, "b", group="g", group_limit=2, batch=True)
+        assert [rig.claim(serial=True, batches={"b": Batch(5, 0)}) for _ in range(2)] == [ids[:2], []]
 
     def test_the_latest_limit_wins_unless_it_is_overridden(self, rig: Rig) -> None:
         rig.add_many(9, group="g", group_limit=5)
@@ -141,3 +157,53 @@ class LimitChecks:
         assert rig.drain(9) == [free]
         rig.storage.set_paused(kind, name, False)
         assert (rig.storage.paused(), rig.drain(9)) == ([], held)
+
+    @pytest.mark.parametrize("group_limit", [1, UNLIMITED])
+    @pytest.mark.parametrize("groups", [6, 60])
+    def test_groups_keep_taking_turns_under_one_spent_rate(self, rig: Rig, groups: int, group_limit: int) -> None:
+        names = [f"group {n}" for n in range(groups)]
+        rig.storage.insert([job(group=name, group_limit=group_limit) for name in names for _ in range(3)])
+        served: list[str] = []
+        for _ in names:
+            free = rig.add("b")
+            given = rig.dig(9, rates=RATES)
+            assert (len(given), free in given) == (4, True)
+            served += [record.group for record in rig.storage.get(given) if record.group]
+            rig.tick(10)
+        assert [sorted(served[at : at + groups]) for at in range(0, 3 * groups, groups)] == [sorted(names)] * 3
+
+    def test_more_paused_queues_than_a_claim_reads_hide_no_other(self, rig: Rig) -> None:
+        queues = [f"paused {n:03}" for n in range(300)]
+        held = rig.storage.insert([job(queue=queue) for queue in queues]).ids
+        for queue in queues:
+            rig.storage.set_paused("queue", queue, True)
+        free = rig.add(queue="the last")
+        assert rig.dig() == [free]
+        for queue in (queues[0], queues[-1]):
+            rig.storage.set_paused("queue", queue, False)
+        assert sorted(rig.dig()) == [held[0], held[-1]]
+
+    @pytest.mark.parametrize("group", ["", "g"])
+    def test_more_spent_rate_keys_than_a_claim_reads_all_go_on(self, rig: Rig, group: str) -> None:
+        rates, keys = {"a": (Rate(1, 10.0), "")}, [f"key {n:03}" for n in range(150)]
+        rig.storage.insert([job(rate_key=key, group=group, group_limit=UNLIMITED) for key in keys * 3])
+        for _ in range(3):
+            assert sorted(record.rate_key for record in rig.storage.get(rig.dig(20, rates=rates))) == keys
+            rig.tick(10)
+
+    @pytest.mark.parametrize("group", ["", "g"])
+    @pytest.mark.parametrize("reason", ["pause", "rate", "unknown task", "batch"])
+    def test_jobs_that_a_claim_has_passed_over_still_expire(self, rig: Rig, reason: str, group: str) -> None:
+        task = "c" if reason == "unknown task" else "a"
+        rig.add_many(3)
+        rig.drain(rates=RATES)
+        ids = rig.add_many(3, task, group=group, ttl=5, batch=reason == "batch")
+        kept = rig.add(task, group=group)
+        rig.storage.set_paused("task", task, reason == "pause")
+        batches = {"a": Batch(9, 60)} if reason == "batch" else {}
+        assert rig.claim(9, rates=RATES if reason == "rate" else {}, batches=batches) == []
+        rig.tick(5)
+        assert rig.states(*ids) == ["expired"] * 3
+        rig.tick(5)
+        rig.storage.set_paused("task", task, False)
+        assert rig.drain(9, costs={task: 0.0}) == [kept]

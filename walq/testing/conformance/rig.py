@@ -26,6 +26,7 @@ PATIENCE = 30.0
 TASKS = ("a", "b")
 """What a claim can run unless it says otherwise."""
 PUBLISHED = (*TASKS, "c")
+_MOST_CLAIMS = 500
 
 
 class Clock:
@@ -119,3 +120,15 @@ class Rig:
             self.complete(*ids)
             order += ids
         return order
+
+    def dig(self, limit: int = 1, **fields: Any) -> list[int]:
+        """`drain` for jobs behind many that cannot start: like a worker, ask again after an unfinished claim."""
+        order: list[int] = []
+        for _ in range(_MOST_CLAIMS):
+            answer = self.ask(limit, **fields)
+            if not (answer.jobs or answer.unfinished):
+                return order
+            ends = [self.streak([claimed.id]) for claimed in answer.jobs]
+            self.storage.exchange(fields.get("worker", WORKER), Report(ends), None, PATIENCE)
+            order += [claimed.id for claimed in answer.jobs]
+        raise AssertionError(f"there was no end after {_MOST_CLAIMS} claims")

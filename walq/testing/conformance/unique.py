@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from ...storage.records import FINISHED, WAITING, State
-from .rig import START, Rig, job
+from ...storage.records import FINISHED, WAITING, Report, State, WorkerInfo
+from .rig import PATIENCE, START, WORKER, Rig, job
 
 DEBOUNCED: dict[str, Any] = {"unique": "u", "unique_while": "waiting", "debounce": True}
 
@@ -67,6 +67,30 @@ class UniqueChecks:
         rig.hand_back(first)
         assert rig.add(unique="u", unique_while="waiting") == twin
         assert rig.drain() == [first, twin]
+
+    @pytest.mark.parametrize("group", ["", "g"])
+    def test_a_job_with_a_waiting_key_is_never_claimed_to_wait_behind_others(self, rig: Rig, group: str) -> None:
+        before = rig.add_many(2, group=group)
+        keyed = [rig.add(group=group, unique=key, unique_while="waiting") for key in "uv"]
+        for ids in (before, keyed[:1], keyed[1:]):
+            assert rig.add(group=group, unique="v", unique_while="waiting") == keyed[1]
+            assert rig.claim(9, width=1, serial=True) == ids
+            rig.complete(*ids)
+
+    @pytest.mark.parametrize("how", ["handed back", "abandoned", "evicted"])
+    def test_a_job_that_comes_back_unstarted_takes_its_waiting_key_back(self, rig: Rig, how: str) -> None:
+        first = rig.add(**DEBOUNCED)
+        rig.claim()
+        match how:
+            case "handed back":
+                rig.hand_back(first)
+            case "abandoned":
+                rig.storage.exchange(WORKER, Report(abandoned=[rig.tokens[first]]), None, PATIENCE)
+            case "evicted":
+                rig.storage.evict(WORKER, None, [], True)
+                rig.storage.register(WorkerInfo(WORKER, lease=30), START, {})
+        assert rig.add(**DEBOUNCED, args='{"n":2}') == first
+        assert [(claimed.id, claimed.args) for claimed in rig.ask(9).jobs] == [(first, '{"n":2}')]
 
     def test_debounce_replaces_the_arguments_and_pushes_the_start_back(self, rig: Rig) -> None:
         first = rig.add(**DEBOUNCED, delay=5)
