@@ -7,15 +7,18 @@ import os
 import threading
 
 from .calls import Calls
+from .errors import InvalidOption
 from .storage import Storage
-from .storage.records import Inserted, NewJob
+from .storage.records import NewJob
 
 _MAX_JOBS = 256
 _MAX_ARGUMENTS = 65_536
 
+_Answer = tuple[int, float] | Exception
+
 
 def can_share(job: NewJob) -> bool:
-    """Not a job that could be refused, wait for someone's unique key or be slow to write: the rest would suffer."""
+    """Not a job that names parents, could wait for someone's unique key or is slow to write: the rest would suffer."""
     return not (job.unique or job.placement.after or len(job.args) > _MAX_ARGUMENTS)
 
 
@@ -38,19 +41,32 @@ class Gathering:
             self._waiting.append((job, answer := self._loop.create_future()))
         return answer
 
-    def _store(self, storage: Storage) -> Inserted:
+    def _store(self, storage: Storage) -> list[_Answer]:
         with self._lock:
             self._open = False
         self._waiting = [(job, answer) for job, answer in self._waiting if not answer.cancelled()]
-        return storage.insert([job for job, _ in self._waiting]) if self._waiting else Inserted(0.0, [])
+        return _insert(storage, [job for job, _ in self._waiting]) if self._waiting else []
 
-    def _answer(self, commit: asyncio.Future[Inserted]) -> None:
+    def _answer(self, commit: asyncio.Future[list[_Answer]]) -> None:
         waiting, self._waiting = self._waiting, []
         error = commit.exception()
         for position, (_, answer) in enumerate(waiting):
             if answer.cancelled():
                 continue
-            if error:
-                answer.set_exception(error)
+            if isinstance(outcome := error or commit.result()[position], BaseException):
+                answer.set_exception(outcome)
             else:
-                answer.set_result((commit.result().ids[position], commit.result().at))
+                answer.set_result(outcome)
+
+
+def _insert(storage: Storage, jobs: list[NewJob]) -> list[_Answer]:
+    """Only storage can tell that a job would mix ordered and unordered jobs. Halving finds it, and keeps the order."""
+    try:
+        inserted = storage.insert(jobs)
+    except InvalidOption as refusal:
+        if not (half := len(jobs) // 2):
+            return [refusal]
+        return _insert(storage, jobs[:half]) + _insert(storage, jobs[half:])
+    except Exception as error:  # Not raised, since an earlier half may be stored.
+        return [error] * len(jobs)
+    return [(job_id, inserted.at) for job_id in inserted.ids]

@@ -57,7 +57,7 @@ class Deployment:
         self.batches: dict[str, Batch] = {}
         self.schedules: dict[str, tuple[Rule, NewJob]] = {}
         self._client, self._config = client, client.config
-        self._limits: dict[tuple[str, str], tuple[int, str]] = {}
+        self._groups: dict[tuple[str, str], tuple[Options, str]] = {}
         for task in dict.fromkeys(registry.tasks.values() if tasks is None else tasks):
             try:
                 self._add(task)
@@ -87,9 +87,7 @@ class Deployment:
             hint = fields.suggest(unknown[0], hooks.conditions)
             raise InvalidOption(f"{task.name}: requires: there is no condition {unknown[0]!r}; {hint}")
         if options.group is not None:
-            limit, other = self._limits.setdefault((options.queue, options.group), (options.group_limit, task.name))
-            if limit != options.group_limit:
-                raise InvalidOption(f"{other} and {task.name} give the group {options.group!r} two limits; use one")
+            self._share_group(task.name, options, options.group)
         published = msgspec.json.encode(msgspec.structs.replace(definition, schema=task.codec.schema())).decode()
         handler = Handler(task, options)
         for name in (task.name, *task.aliases):
@@ -100,6 +98,18 @@ class Deployment:
                 self.batches[name] = task.batch
         if task.schedule:
             self._schedule(task.name, task.schedule, task.prepare())
+
+    def _share_group(self, task: str, options: Options, group: str) -> None:
+        """Tasks that give one group template in one queue must agree on how the group runs."""
+        first, other = self._groups.setdefault((options.queue, group), (options, task))
+        if bool(first.ordered) != bool(options.ordered):
+            ordered, unordered = (task, other) if options.ordered else (other, task)
+            raise InvalidOption(
+                f"{ordered} makes the group {group!r} ordered, and {unordered} does not; "
+                "set ordered on both, or give one another group"
+            )
+        if first.group_limit != options.group_limit:
+            raise InvalidOption(f"{other} and {task} give the group {group!r} two limits; use one")
 
     def _schedule(self, name: str, rule: Rule, job: Any) -> None:
         self.schedules[name] = (rule, self._client._definitions.builder(job.source, dict)(job.arguments, None))
