@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import walq
 
+from .harness import until
 from .operating import need_program
 from .test_dashboard import PAGES, work
 from .test_dashboard_access import serving
@@ -188,3 +189,18 @@ def test_the_theme_follows_the_system_until_chosen_and_the_form_signs_in(page):
     page.get_by_label("Token").fill("a wrong token")
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("not this dashboard's token")
+
+
+def test_a_stopped_group_is_followed_from_the_overview_to_its_cure(page, queue):
+    head, behind = fail(queue, "no answer", "", group="customer-7", ordered=True)
+    page.goto(f"/jobs/{behind.id}")
+    page.get_by_role("link", name=f"Open job {head.id}").click()
+    expect(page.locator(".notice")).to_contain_text("which stops the ordered group 'customer-7'")
+    expect(page.locator(".notice code").first).to_have_text(f"walq retry {head.id}")
+    page.goto("/")
+    until(lambda: next_update(page) or page.get_by_role("link", name="See the groups").count())
+    page.get_by_role("link", name="See the groups").click()
+    expect(page.locator("tbody .badge")).to_have_text("stopped")
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator("tbody .badge")).to_have_text("ordered")
+    assert head.refresh().state == "pending"

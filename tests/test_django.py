@@ -380,3 +380,18 @@ def test_a_missing_extra_is_named(extra):
     code = f"import sys; sys.modules[{extra!r}] = None; import walq.contrib.{extra}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f'pip install ".[{extra}]"' in done.stderr
+
+
+def test_django_tasks_run_in_order_whatever_their_priority_if_the_config_says_so(site, project):
+    view = site("""
+        [tasks."shop.tasks.mail"]
+        group = "outbox"
+        ordered = true
+    """)
+    view("""
+        with transaction.atomic():
+            for to in range(4):
+                mail.using(priority=to).enqueue(to)
+    """)
+    project.drain()
+    assert [line["to"] for line in project.ledger("mail")] == [0, 1, 2, 3]

@@ -8,7 +8,7 @@ from pathlib import Path
 import walq
 
 PROGRAM = """\
-from typing import assert_type
+from typing import Literal, assert_type
 
 import walq
 
@@ -16,7 +16,7 @@ import walq
 def send(tenant: int, *, to: str) -> str:
     return to
 
-@walq.task
+@walq.task(group="{url}", ordered=True)
 async def fetch(url: str) -> bytes:
     return b""
 
@@ -33,6 +33,7 @@ async def right(client: walq.Client, off_loop: walq.AsyncClient) -> None:
     assert_type(client.enqueue(fetch.prepare("a")).result, bytes | None)
     assert_type(await off_loop.cancel(queue="mail"), int)
     assert_type(await off_loop.enqueue(fetch.prepare("a")), walq.Job[bytes])
+    assert_type(fetch.using(ordered="skip_failed").enqueue("a").ordered, bool | Literal["skip_failed"])
     index.enqueue(1)
     index([1])
     walq.ref("send").enqueue(anything=1)
@@ -44,6 +45,7 @@ def wrong() -> None:
     send.enqueue(1)  # type: ignore[call-arg]
     send.using(priority=1).prepare(1, to=2)  # type: ignore[arg-type]
     send.using(priorty=1)  # type: ignore[call-arg]
+    send.using(ordered="skip")  # type: ignore[arg-type]
     send.using(unique_while="forever")  # type: ignore[arg-type]
     send.enqueue(1, to="a").state = walq.State.FAILED  # type: ignore[misc]
     index.enqueue("one")  # type: ignore[arg-type]

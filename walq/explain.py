@@ -1,6 +1,7 @@
 """What the workers are doing, and why a waiting job is not running. Read from the database alone."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -11,18 +12,30 @@ from .catalog import Definition
 from .client import Client
 from .job import Job, to_datetime
 from .storage import Storage, liveness
-from .storage.records import FINISHED, WAITING, JobRecord, Selection, State, WorkerInfo, WorkerRecord
+from .storage.records import (
+    FINISHED,
+    STOPS_AT_FAILURE,
+    WAITING,
+    GroupRecord,
+    JobRecord,
+    Selection,
+    State,
+    WorkerInfo,
+    WorkerRecord,
+)
 from .units import format_duration
 
 _PARENTS_NAMED = 10
+_DEAD = (State.FAILED, State.EXPIRED)
 
 
-class Reason(Struct, frozen=True):
-    """`kind` is one of not_due, parents, paused, no_worker, no_pool, unknown_task, condition, group, rate, batch
-    and turn."""
+class Reason(Struct, frozen=True, omit_defaults=True):
+    """`kind` is one of not_due, parents, paused, no_worker, no_pool, unknown_task, condition, group, order, stopped,
+    rate, batch and turn. `head` is the job of its ordered group that it waits for."""
 
     kind: str
     text: str
+    head: int | None = None
 
 
 def is_live(worker: WorkerRecord, now: float) -> bool:
@@ -65,24 +78,55 @@ def read_workers(storage: Storage) -> list[WorkerView]:
     return sorted(views, key=lambda view: (view.host, view.pool, view.pid))
 
 
+def stopped_groups(storage: Storage) -> list[GroupRecord]:
+    """Every ordered group whose head has failed or expired. Storage lists them first."""
+    limit = 1
+    while len(stopped := [group for group in storage.groups(None, None, limit) if group.stopped]) == limit:
+        limit *= 32
+    return stopped
+
+
+def how_to_go_on(head: object) -> str:
+    return f"run it again with `walq retry {head}`, or go on without it with `walq cancel {head}`"
+
+
+def claimed_together(jobs: Iterable[JobRecord]) -> str:
+    """A note for a list of jobs that could seem to break a group's limit. Empty for any other list."""
+    held = Counter((job.worker, job.queue, job.group) for job in jobs if job.state == State.RUNNING and job.group)
+    if max(held.values(), default=0) < 2:
+        return ""
+    return "jobs that a worker has claimed to run one after another all show as running, and count as one in a group"
+
+
 def why_waiting(client: Client, job: Job[Any]) -> list[Reason]:
-    """Everything that holds the job back: at least one reason if it is waiting, and none otherwise."""
-    if job.state not in WAITING:
-        return []
+    """Everything that holds the job back: at least one reason if it is waiting.
+
+    Any other job has none, unless it has failed or expired and so stops its ordered group.
+    """
     storage, record = client.storage, job._record
+    if record.state in _DEAD and record.ordered == STOPS_AT_FAILURE:
+        return list(_stopping(storage, record))
+    if record.state not in WAITING:
+        return []
+    reasons = _obstacles(storage, record)
+    reasons += list(_order(storage, record, reasons) if record.ordered else _group(storage, record))
+    reasons.sort(key=lambda reason: reason.kind != "stopped")  # No wait will end that one, so it comes first.
+    alone = "; a worker died while it ran, so it needs one to itself" if record.suspect else ""
+    return reasons or [Reason("turn", f"it is ready, and starts when its turn comes and a worker is free{alone}")]
+
+
+def _obstacles(storage: Storage, record: JobRecord) -> list[Reason]:
+    """What holds a waiting job back, apart from its group."""
     stored = storage.catalog().get(record.task)
     task = Definition.read(stored) if stored else Definition(record.task)
-    reasons = [
+    return [
         *_time(record, storage.now()),
         *_parents(storage, record),
         *_pauses(storage, record),
         *_workers(live_workers(storage), record, task),
-        *_group(storage, record),
         *_rate(storage, record, task),
         *_batch(storage, record, task),
     ]
-    alone = "; a worker died while it ran, so it needs one to itself" if record.suspect else ""
-    return reasons or [Reason("turn", f"it is ready, and starts when its turn comes and a worker is free{alone}")]
 
 
 def _time(job: JobRecord, now: float) -> Iterator[Reason]:
@@ -131,6 +175,35 @@ def _group(storage: Storage, job: JobRecord) -> Iterator[Reason]:
     for group in storage.groups(job.queue, job.group, 1) if job.group else ():
         if group.running >= group.limit:
             yield Reason("group", f"the group {group.name!r} is full: {group.running} running, limit {group.limit}")
+
+
+def _order(storage: Storage, job: JobRecord, own: list[Reason]) -> Iterator[Reason]:
+    """`own` is what else holds the job back, which need not be said again of its head."""
+    name = f"the ordered group {job.group!r}"
+    for head in storage.get([group.head for group in storage.groups(job.queue, job.group, 1) if group.head]):
+        which = f"job {head.id} ({head.task})"
+        if head.id == job.id:
+            if own:
+                yield Reason("order", f"it is first in {name}, so every later job of the group waits for it")
+        elif head.state in _DEAD and head.ordered == STOPS_AT_FAILURE:
+            text = f"{name} is stopped, because {which} has {head.state}; {how_to_go_on(head.id)}"
+            yield Reason("stopped", text, head.id)
+        else:
+            yield Reason("order", f"it is behind {which}, which is first in {name} and is {head.state}", head.id)
+            for reason in _obstacles(storage, head) if head.state in WAITING else ():
+                if reason not in own:
+                    yield Reason("order", f"job {head.id} waits because {reason.text}")
+
+
+def _stopping(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    """A job can expire behind the head. It keeps its place, and so stops the group later."""
+    for group in storage.groups(job.queue, job.group, 1):
+        name, cure = f"the ordered group {group.name!r}", how_to_go_on(job.id)
+        if group.head == job.id:
+            behind = f", with {group.pending:,} pending behind it" if group.pending else ""
+            yield Reason("stopped", f"it has {job.state}, which stops {name}{behind}; {cure}")
+        else:
+            yield Reason("order", f"it has {job.state}, and will stop {name} when its turn comes; {cure}")
 
 
 def _rate(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:

@@ -16,7 +16,7 @@ from .client import Client
 from .config import Config, load_config
 from .default import config_path
 from .errors import ConfigError, WalqError
-from .explain import live_workers, why_waiting
+from .explain import how_to_go_on, live_workers, stopped_groups, why_waiting
 from .schedules import unpack
 from .storage import Settings, open_storage, url_scheme
 from .storage.protocol import CLOCK_STEP
@@ -29,6 +29,7 @@ from .units import format_duration
 _MIB = 1024 * 1024
 _LARGE_WAL = 64 * _MIB
 _LOW_SPACE, _NO_SPACE = 256 * _MIB, 4 * _MIB
+_GROUPS_NAMED = 5
 
 
 class Status(StrEnum):
@@ -81,7 +82,7 @@ def queue_checks(client: Client) -> list[Check]:
     """Whether work is getting done. There are none for a database that does not open."""
     if _run("database", lambda: _database(client)).status != Status.OK:
         return []
-    checks = {"workers": _workers, "queues": _queues, "schedules": _schedules}
+    checks = {"workers": _workers, "queues": _queues, "groups": _groups, "schedules": _schedules}
     return [_run(name, partial(check, client)) for name, check in checks.items()]
 
 
@@ -214,6 +215,19 @@ def _queues(client: Client) -> _Finding:
     if problems:
         return Status.WARNING, "; ".join(problems)
     return Status.OK, f"{stats[State.PENDING]:,} pending, {stats[State.FAILED]:,} failed"
+
+
+def _groups(client: Client) -> _Finding:
+    if not (stopped := stopped_groups(client.storage)):
+        return Status.OK, "no ordered group is stopped"
+    named = [
+        f"{group.name!r} in the queue {group.queue!r} is stopped at job {group.head}, with {group.pending:,} pending"
+        for group in stopped[:_GROUPS_NAMED]
+    ]
+    if more := len(stopped) - len(named):
+        named.append(f"so are {more:,} more")
+    cure = how_to_go_on(stopped[0].head if len(stopped) == 1 else "ID")
+    return Status.WARNING, f"{'; '.join(named)}; such a job has failed or expired, so {cure}"
 
 
 def _schedules(client: Client) -> _Finding:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import msgspec
 
 from . import registry
 from .errors import JobFailed
-from .storage.records import FINISHED, JobRecord, NewJob, State
+from .storage.records import FINISHED, SKIPS_FAILED, JobRecord, NewJob, State
 from .units import Duration, parse_duration
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 _SHOWN = (
-    "id task queue state priority group unique args attempts crashes enqueued_at run_at scheduled_for "
+    "id task queue state priority group ordered unique args attempts crashes enqueued_at run_at scheduled_for "
     "started_at finished_at progress result errors"
 )
 
@@ -95,6 +95,10 @@ class Job(Generic[R_co]):
     @property
     def group(self) -> str | None:
         return self._record.group or None
+
+    @property
+    def ordered(self) -> bool | Literal["skip_failed"]:
+        return "skip_failed" if self._record.ordered == SKIPS_FAILED else bool(self._record.ordered)
 
     @property
     def unique(self) -> str | None:

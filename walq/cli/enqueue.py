@@ -108,6 +108,12 @@ def enqueue(
     ttl: Annotated[str | None, _option("DURATION", "Expire if not started this long after it is due.")] = None,
     group: Annotated[str | None, _option("NAME", "The group to put it in.", "--group", "-g")] = None,
     group_limit: Annotated[str | None, _option("N", "The group's jobs at once, or unlimited.")] = None,
+    ordered: Annotated[
+        bool | None, typer.Option("--ordered/--no-ordered", help="Run the group's jobs strictly in enqueue order.")
+    ] = None,
+    skip_failed: Annotated[
+        bool, typer.Option("--skip-failed", help="As --ordered, but the group goes on if this job fails.")
+    ] = False,
     unique: Annotated[str | None, _option("KEY", "Make no second job of the task with this key.")] = None,
     unique_while: Annotated[str | None, _option("WORD", "unfinished, waiting or kept.")] = None,
     debounce: Annotated[str | None, _option("DURATION", "With --unique: replace and push back a waiting job.")] = None,
@@ -127,6 +133,10 @@ def enqueue(
     """
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     given |= options.checked({name: given[name] for name in _FROM_TEXT if name in given}, _FROM_TEXT, task)
+    if skip_failed:
+        if ordered is False:
+            raise InvalidOption("--skip-failed is for an ordered group; leave it out, or --no-ordered")
+        given["ordered"] = "skip_failed"
     with open_client(create=True) as client:
         configure(client)
         source = ref(task) if no_import else _task(client, task)

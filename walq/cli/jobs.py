@@ -8,12 +8,14 @@ from itertools import islice
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 from rich.cells import cell_len, set_cell_size
 
+from ..explain import claimed_together
 from ..job import Job
 from ..storage.records import State
 from .common import Group, Json, Queue, States, Task, filters, open_client
-from .output import compact, line, print_json, relative
+from .output import compact, line, note, print_json, relative
 
 _ROW = "{:>7}  {:<9}  {:<8}  {:<18}  {:<11}  {}"
 _DETAIL = 200
@@ -29,9 +31,15 @@ def _row(job: Job[Any], now: float) -> str:
 def _print_rows(found: Iterable[Job[Any]], now: float) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     print(_ROW.format("id", "state", "queue", "task", "when", "arguments or error"))
+    running = []
     for job in found:
+        if job.state == State.RUNNING:
+            running.append(replace(job._record, args="", errors=()))
         row = _row(job, now)
         print(f"{set_cell_size(row, width - 1)}…" if width and cell_len(row) > width else row)
+    if remark := claimed_together(running):
+        sys.stdout.flush()
+        note(remark)
 
 
 def jobs(

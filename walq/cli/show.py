@@ -7,7 +7,7 @@ import typer
 
 from ..explain import why_waiting
 from ..job import Job, Progress
-from ..storage.records import State
+from ..storage.records import WAITING, State
 from ..text import printable
 from .common import Json, open_client
 from .output import compact, moment, print_json, relative, say
@@ -29,6 +29,7 @@ def _facts(job: Job[Any], now: float) -> dict[str, object]:
         "queue": job.queue,
         "priority": job.priority or None,
         "group": job.group,
+        "ordered": "yes" if job.ordered is True else job.ordered or None,
         "unique": job.unique,
         "arguments": compact(job.args),
         **{name: f"{moment(time)} ({relative(time, now)})" for name, time in times.items() if time},
@@ -47,7 +48,8 @@ def show(job_id: Annotated[int, typer.Argument(metavar="ID")], as_json: Json = F
     if as_json:
         print_json(job.as_dict() | {"waiting": reasons})
         return
-    for name, value in [*_facts(job, now).items(), *(("waiting", reason.text) for reason in reasons)]:
+    label = "waiting" if job.state in WAITING else "note"
+    for name, value in [*_facts(job, now).items(), *((label, reason.text) for reason in reasons)]:
         if value is not None:
             say(f"{name:<10} {value}")
     for error in job.errors:

@@ -9,10 +9,11 @@ from ..catalog import Definition
 from ..client import Client
 from ..default import get_client
 from ..errors import WalqError
+from ..explain import stopped_groups
 from ..extras import require
 from ..logs import Trouble
 from ..storage import Storage
-from ..storage.records import DURATIONS, Count, State, Tally, WorkerInfo
+from ..storage.records import DURATIONS, Count, GroupRecord, State, Tally, WorkerInfo
 
 with require("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -34,6 +35,7 @@ class _Reading(NamedTuple):
     workers: Sequence[WorkerInfo] = ()
     paused: Sequence[tuple[str, str]] = ()
     tasks: Sequence[Definition] = ()
+    stopped: Sequence[GroupRecord] = ()
 
 
 class QueueCollector(Collector):
@@ -63,7 +65,7 @@ def _read(storage: Storage) -> _Reading:
     # With no keeper left to expire them, the workers of a dead tree stay registered.
     living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
     tasks = [Definition.read(stored) for stored in storage.catalog().values()]
-    return _Reading(now, counts, tallies, living, storage.paused(), tasks)
+    return _Reading(now, counts, tallies, living, storage.paused(), tasks, stopped_groups(storage))
 
 
 def _up(up: bool) -> Metric:
@@ -88,6 +90,10 @@ def _queues(reading: _Reading) -> list[Metric]:
     )
     paused = GaugeMetricFamily("walq_queue_paused", "Whether the queue is paused.", labels=["queue"])
     served = GaugeMetricFamily("walq_queue_workers", "Workers that serve the queue.", labels=["queue"])
+    stopped = GaugeMetricFamily(
+        "walq_stopped_groups", "Ordered groups whose first job has failed or expired.", labels=["queue"]
+    )
+    stopped_in = Counter(group.queue for group in reading.stopped)
     counts = {(count.queue, count.state): count for count in reading.counts}
     paused_queues = {name for kind, name in reading.paused if kind == "queue"}
     # A queue that has emptied keeps its series, at zero.
@@ -100,7 +106,8 @@ def _queues(reading: _Reading) -> list[Metric]:
                 age.add_metric([queue], 0 if count.oldest is None else max(reading.now - count.oldest, 0))
         paused.add_metric([queue], queue in paused_queues)
         served.add_metric([queue], sum(not worker.queues or queue in worker.queues for worker in reading.workers))
-    return [jobs, age, paused, served]
+        stopped.add_metric([queue], stopped_in[queue])
+    return [jobs, age, paused, served, stopped]
 
 
 def _tasks(tallies: Sequence[Tally], known: Sequence[Definition]) -> list[Metric]:

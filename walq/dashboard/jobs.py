@@ -4,7 +4,7 @@ from msgspec import Struct, json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..explain import why_waiting
+from ..explain import claimed_together, why_waiting
 from ..job import Progress
 from ..storage import Storage
 from ..storage.records import JobRecord, Selection
@@ -55,6 +55,7 @@ def listing(request: Request) -> Response:
         cause=chosen and chosen.cause,
         tasks=sorted(figures.storage.catalog()),
         progress_of=_progress,
+        claimed_together=claimed_together,
     )
 
 
@@ -68,6 +69,7 @@ def detail(request: Request) -> Response:
         "job.html",
         job=record,
         attempts=job.attempts,
+        ordered=job.ordered,
         progress=job.progress,
         errors=record.errors[::-1][:_MOST_ERRORS],
         reasons=why_waiting(client, job),

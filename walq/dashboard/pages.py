@@ -21,7 +21,8 @@ def overview(request: Request) -> Response:
     series = history.of_queue(queue) if queue else history.of_task(task) if task else history.whole
     focus = {"queue": queue} if queue else {"task": task} if task else {}
     live = live_workers(figures.storage)
-    return page(request, "overview.html", history=history, series=series, focus=focus, workers=live)
+    stopped = sum(not focus or group.queue == queue for group in figures.stopped_groups())
+    return page(request, "overview.html", history=history, series=series, focus=focus, workers=live, stopped=stopped)
 
 
 def queues(request: Request) -> Response:

@@ -22,6 +22,7 @@ _OPTIONS: dict[str, Callable[[Job[Any]], object]] = {
     "queue": lambda job: job.queue,
     "priority": lambda job: job.priority,
     "group": lambda job: job.group,
+    "ordered": lambda job: job.ordered,
     "unique": lambda job: job.unique,
     "ttl": lambda job: job._record.ttl,
     "delay": lambda job: (job.scheduled_for - job.enqueued_at).total_seconds(),
