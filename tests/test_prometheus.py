@@ -63,7 +63,8 @@ def test_runs_are_counted_by_outcome_and_timed(rig):
     rig.storage.cancel([rig.add()])
     now = scraper()()
     never = ["retried", "snoozed", "crashed", "expired"]
-    counted = {key[1]: value for key, value in now.items() if key[0] == "walq_outcomes_total"}
+    counted = {key[1]: value for key, value in now.items() if key[0] == "walq_outcomes_total" and key[-1] == "a"}
+    assert sum(value for key, value in now.items() if key[0] == "walq_outcomes_total") == 4
     assert counted == {"completed": 2, "failed": 1, "cancelled": 1} | dict.fromkeys(never, 0)
     bounds = ["0.025", "0.1", "2.5", "1800.0", "+Inf"]
     assert [now["walq_run_duration_seconds_bucket", bound, "default", "a"] for bound in bounds] == [0, 1, 2, 2, 3]

@@ -1,5 +1,6 @@
 """A storage under test, with a clock that stands still and short ways to enqueue, claim and settle."""
 
+import json
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -49,7 +50,8 @@ class Rig:
         self.tokens: dict[int, int] = {}
         """The latest token of each job that was claimed."""
         self._next_token = count(2**40)
-        storage.register(WorkerInfo(WORKER, lease=30), START - 3600, dict.fromkeys(PUBLISHED, "{}"))
+        definitions = {task: json.dumps({"name": task}) for task in PUBLISHED}
+        storage.register(WorkerInfo(WORKER, lease=30), START - 3600, definitions)
 
     def add(self, task: str = "a", **options: Any) -> int:
         return self.storage.insert([job(task, **options)]).ids[0]
