@@ -43,7 +43,8 @@ class ProcessEngine(Engine):
         return os.getppid()
 
     def peers(self) -> Iterable[Slot]:
-        return [slot for slot in self._board.slots if slot.idle and slot.pool == self.slot.pool]
+        pool = self.slot.pool
+        return [slot for slot in self._board.slots if (slot.idle or slot.pauses_until) and slot.pool == pool]
 
     @cached_property
     def _process(self) -> psutil.Process:

@@ -62,7 +62,7 @@ class Claims:
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
         self._collect_at = 0.0
-        self.pacing = Pacing()
+        self.pacing = Pacing(self._slot, engine.peers)
         self.unsynced = False
         self.must_sync = False
         """The latest claim has a job of an ordered group, which may start only once the one before it is durable."""
@@ -163,7 +163,7 @@ class Claims:
             assert run.outcome is not None
             announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
         if request and not self._engine.draining:
-            self.pacing.claimed(len(result.jobs), result.emptied, clock())
+            self.pacing.claimed(len(result.jobs), result.emptied)
         if request and result.jobs:
             return self._hold(request, result, began)
         if request and result.retry_at is None and not result.suspect_next and not result.evicted:
@@ -229,5 +229,5 @@ class Claims:
             self._limit = taken * 4
         elif result.more:
             self._limit = min(2 * request.limit, max(8 * taken, request.limit * 7 // 8))
-        else:
-            self._limit = max(taken * 5 // 4 + 1, request.limit // 2)
+        elif not result.emptied:
+            self._limit = max(taken * 5 // 4 + 1, request.limit // 3)

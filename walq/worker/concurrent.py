@@ -100,7 +100,7 @@ class Dispatcher:
         if claims.unsynced:
             await self._loop.run_in_executor(self._helper, claims.sync)
         if runs:
-            await asyncio.sleep(claims.pacing.pause(clock()))
+            await asyncio.sleep(claims.pacing.pause())
         elif request and not self._held and engine.when_idle():
             pass
         elif request and claims.last.suspect_next:
@@ -108,6 +108,8 @@ class Dispatcher:
             await self._wait(0.25, listen=False)
         elif request:
             await self._wait(engine.after_claim(), listen=True)
+            while not self._ended and engine.may_claim() and (pause := claims.pacing.stand_back()):
+                await self._wait(pause, listen=False)
         elif self._held:
             await self._wait(_GATHER if self._ready else 0.25, listen=False)
         return True

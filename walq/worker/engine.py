@@ -80,6 +80,7 @@ class Engine:
         return os.getpid()
 
     def peers(self) -> Iterable[Slot]:
+        """The workers of this pool that are idle or pausing."""
         return ()
 
     def is_worn_out(self) -> bool:

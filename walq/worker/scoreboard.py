@@ -144,6 +144,8 @@ class Slot(_Shared):
     batching = _Field(int)
     """Holding jobs that it cannot start at once."""
     busy_at = _Field(float)
+    pauses_until = _Field(float)
+    """When it will next claim, while it lets a trickle of jobs gather."""
     drained_at = _Field(float)
     """When the latest claim began that found nothing to run, now or once a rate allows."""
 

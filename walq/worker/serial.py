@@ -27,7 +27,7 @@ def work(engine: Engine) -> None:
         claims.sync()
         if runs:
             _run_all(engine, runs)
-            if pause := claims.pacing.pause(clock()):
+            if pause := claims.pacing.pause():
                 engine.waker.sleep(pause)
         elif request and not engine.when_idle():
             _rest(engine)
@@ -58,3 +58,5 @@ def _rest(engine: Engine) -> None:
         if until is not None and clock() >= until:
             break
     engine.slot.idle = False
+    while engine.may_claim() and (pause := engine.claims.pacing.stand_back()):
+        engine.waker.sleep(pause)

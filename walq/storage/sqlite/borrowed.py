@@ -13,6 +13,8 @@ from ..sql.migrating import blame_version, outdated
 from . import schema
 from .session import SqliteSession, translate
 
+_MARK_SHARED = "INSERT OR IGNORE INTO walq_meta VALUES ('shared', 1)"
+
 
 def locate(connection: object) -> str:
     """The file that a connection is open on."""
@@ -70,16 +72,20 @@ class BorrowedDatabase(Borrowed):
             self.ring(queue)
 
     def _take_lock(self, session: Session) -> None:
-        """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use."""
+        """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use.
+
+        The write marks the file as one that connections other than walq's commit to. See `wal`.
+        """
         try:
             try:
-                self._connection.execute("UPDATE walq_meta SET value = value WHERE 0")
+                self._connection.execute(_MARK_SHARED)
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                     raise
             tables = schema.SqliteSchema(session, self.location)
             if not (version := tables.version()):
                 tables.apply(0)
+                self._connection.execute(_MARK_SHARED)
             elif version < VERSION:  # The caller could hold a migration open for any time, or undo it.
                 raise outdated(version, self.location)
         except sqlite3.Error as error:

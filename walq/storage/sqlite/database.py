@@ -2,12 +2,8 @@
 
 Durability: on Linux a commit is made with synchronous=NORMAL and the WAL is synced after the write lock is
 released, before the call returns. That is as durable as FULL and lets processes share one sync.
-
-Checkpoints: SQLite before 3.51.3 can lose commits when a checkpoint starts as another connection resets the
-WAL. So automatic checkpoints are off, and one runs only while another connection holds the write lock.
 """
 
-import io
 import os
 import sqlite3
 import time
@@ -48,8 +44,7 @@ class SqliteDatabase:
         self._pool = Pool(files.connect, files.release)
         self._bell = Bell(None if files.memory else files.path)
         self._await_unlock = partial(self._bell.await_unlock, eager=True)
-        self._version = self._lent_on = 0
-        self._last_checkpoint = (0, 0.0)
+        self._version = self._lent_on = self._rows_owed = 0
 
     def now(self) -> float:
         return self._clock()
@@ -99,8 +94,11 @@ class SqliteDatabase:
     def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
         connection = self._take_to_write()
         try:
+            if rows := self._rows_owed:
+                self._rows_owed = 0
+                self._checkpoint_if_due(connection, rows)
             self._execute(connection, "BEGIN IMMEDIATE", patience)
-            session = SqliteSession(connection, self.location)
+            session, changes = SqliteSession(connection, self.location), connection.total_changes
             try:
                 yield session
             except BaseException as error:
@@ -108,10 +106,10 @@ class SqliteDatabase:
                 self._blame_version(error, connection)
                 raise
             self._commit(connection, "COMMIT", ())
-            self._checkpoint_if_due(connection)
             self._bell.unlocked()
             for queue in session.rings:
                 self._bell.ring(queue)
+            self._checkpoint_if_due(connection, connection.total_changes - changes, may_wait=not durable)
             if durable:
                 self._sync()
         finally:
@@ -141,7 +139,7 @@ class SqliteDatabase:
         try:
             job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
             self._bell.ring(bell_for(row))
-            self._checkpoint_if_due(connection)
+            self._checkpoint_if_due(connection, 1)
             self._sync()
         except StorageError as error:
             self._blame_version(error, connection)
@@ -167,20 +165,27 @@ class SqliteDatabase:
                 raise CommitUnknown(f"{self.location}: {error}; the write may or may not be stored") from error
             raise translate(error, self.location) from error
 
-    def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
-        files = self._files
-        if files.wal and (size := files.wal.seek(0, os.SEEK_END)) > files.wal_limit:
-            last_size, last_time = self._last_checkpoint
-            # A reader can keep the WAL from being reset. Then try again only after some growth or time.
-            if not last_size <= size < last_size + files.wal_limit / 16 or time.monotonic() > last_time + 1:
-                self._checkpoint(connection, files.wal)
-        else:
-            self._last_checkpoint = (0, 0.0)
+    def _checkpoint_if_due(self, connection: sqlite3.Connection, rows: int, may_wait: bool = False) -> None:
+        # The commit has succeeded, so a checkpoint that cannot run is left to the next one.
+        try:
+            if (wal := self._files.wal) is None or not wal.needs_checkpoint(connection, rows):
+                return
+            if may_wait and wal.is_long:  # Until before the next write, so that jobs just claimed start first.
+                self._rows_owed = rows
+            elif other := self._pool.try_take():
+                try:
+                    wal.checkpoint(connection, other)
+                finally:
+                    self._pool.give_back(other)
+                    connection.rollback()
+                    self._bell.unlocked()
+        except (sqlite3.Error, StorageError, OSError):
+            pass
 
     def _sync(self) -> None:
         if self._files.own_sync and (wal := self._files.wal):
             try:
-                os.fdatasync(wal.fileno())
+                os.fdatasync(wal.file.fileno())
             except OSError as error:
                 raise CommitUnknown(f"{self.location}: the sync failed ({error}); a write may be lost") from error
 
@@ -190,25 +195,6 @@ class SqliteDatabase:
             self._sync()
         finally:
             self._pool.give_back(connection)
-
-    def _checkpoint(self, locker: sqlite3.Connection, wal: io.FileIO) -> None:
-        # The commit has succeeded, so a checkpoint that cannot run is left to the next one.
-        with suppress(sqlite3.Error, StorageError):
-            if (other := self._pool.try_take()) is None:
-                return
-            try:
-                patiently(locker, "BEGIN IMMEDIATE", (), 0.001)
-                self._last_checkpoint = (wal.seek(0, os.SEEK_END), time.monotonic())
-                for _ in range(3):
-                    if wal.seek(0, os.SEEK_END) <= self._files.wal_limit:
-                        break
-                    ((_, frames, copied),) = other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-                    if frames == copied:
-                        break
-                    time.sleep(0.0002)
-            finally:
-                self._pool.give_back(other)
-                locker.rollback()
 
     def ring(self, queue: str) -> None:
         self._bell.ring(queue)

@@ -1,6 +1,5 @@
 """Opening and configuring connections."""
 
-import io
 import os
 import sqlite3
 import sys
@@ -11,10 +10,11 @@ from ..sql.database import PATIENCE
 from . import schema
 from .patience import patiently
 from .session import SqliteSession, translate
+from .wal import Wal, size_to_keep
 
 _PAGE_SIZE = 2048
-# An application's own connections checkpoint by themselves at 1,000 pages, so stay below that.
-_WAL_PAGES = 800
+_CACHE_KIB = 8192
+"""Enough for the pages that one large claim changes."""
 
 
 class Files:
@@ -24,8 +24,8 @@ class Files:
         self.memory = location == ":memory:"
         self.path = f"/walq-{os.urandom(8).hex()}" if self.memory else os.path.realpath(location)
         self.own_sync = settings.durability == "full" and sys.platform == "linux" and not self.memory
-        self.wal: io.FileIO | None = None
-        self.wal_limit = 0
+        self.wal: Wal | None = None
+        self._page_size = _PAGE_SIZE
         self.watch: sqlite3.Connection | None = None
         self._anchor: sqlite3.Connection | None = None
         self._settings = settings
@@ -69,12 +69,12 @@ class Files:
             self._use_wal(connection)
         connection.execute("PRAGMA secure_delete = OFF")
         connection.execute("PRAGMA temp_store = MEMORY")
+        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if due:
             tables.migrate()
         if self.wal is None and logged:
             tables.version()  # The first read makes the WAL.
-            # Unlike the database and its -shm, the WAL carries no locks that closing a descriptor would drop.
-            self.wal = io.FileIO(f"{self.path}-wal")
+            self.wal = Wal(self.path, self._page_size)
         self._ready = True
         for sql in self._settings.initialization:
             connection.executescript(sql)
@@ -85,20 +85,18 @@ class Files:
         connection.execute(f"PRAGMA page_size = {_PAGE_SIZE}")
         if patiently(connection, "PRAGMA journal_mode = WAL", (), PATIENCE).fetchall() != [("wal",)]:
             raise StorageError(f"{self.path} cannot use SQLite's WAL mode; put it on an ordinary local disk")
-        ((page_size,),) = connection.execute("PRAGMA page_size").fetchall()
-        # The file is cut back to this size at each reset, so a longer file means that a checkpoint is due.
-        self.wal_limit = _WAL_PAGES * (page_size + 24)
+        ((self._page_size,),) = connection.execute("PRAGMA page_size").fetchall()
         full = self._settings.durability == "full" and not self.own_sync
         for pragma in (
             "wal_autocheckpoint = 0",
-            f"journal_size_limit = {self.wal_limit}",
+            f"journal_size_limit = {size_to_keep(self._page_size)}",
             f"synchronous = {'FULL' if full else 'NORMAL'}",
             f"fullfsync = {int(full)}",
         ):
             connection.execute(f"PRAGMA {pragma}").fetchall()
 
     def release(self) -> None:
-        for resource in (self.watch, self.wal):
+        for resource in (self.watch, self.wal.file if self.wal else None):
             if resource is not None:
                 resource.close()
         self.watch, self.wal, self._ready = None, None, False
@@ -110,5 +108,5 @@ class Files:
 
     def __del__(self) -> None:
         if self.wal:
-            self.wal.close()
+            self.wal.file.close()
         self.close()
