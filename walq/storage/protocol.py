@@ -6,7 +6,7 @@ call from any thread, and works in a forked child. Unless it says otherwise, a w
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -38,6 +38,8 @@ KEEPER = ""
 
 CLOCK_STEP = 600.0
 """A stored time this far in the future was written before the clock was set back."""
+AT_ONCE = 0.0
+"""The time given for work that is left over, which is past by any clock."""
 QUIET = 0.005
 """After a ring, a remote storage may leave out the same ring for this many seconds."""
 
@@ -74,6 +76,22 @@ class Settings(Struct, frozen=True):
     clock: Clock | None = None
     create: bool = True
     migrate: bool = True
+
+
+class Breach(Struct, frozen=True):
+    """Something in a storage's own bookkeeping that keeps jobs from starting.
+
+    - "unreachable": no claim would come to the pending `job`, or not at its priority.
+    - "full": the group is taken for full, and has room.
+    - "headless": the ordered group has jobs, and none of them may go first.
+    - "closed": the task's jobs wait for a resume or for new code, and need neither.
+    """
+
+    kind: Literal["unreachable", "full", "headless", "closed"]
+    queue: str
+    group: str = ""
+    task: str = ""
+    job: int | None = None
 
 
 class Listener(Protocol):
@@ -134,10 +152,17 @@ class Storage(Protocol):
         """The next ids after `after`. There may be fewer than `limit`; none means the end."""
 
     def retry(self, ids: Sequence[int]) -> int:
-        """Start failed, expired and cancelled jobs afresh, except those whose unique key another holds."""
+        """Start failed, expired and cancelled jobs afresh, except those whose unique key another holds.
+
+        Their dependents are first told of the end that they had.
+        """
 
     def cancel(self, ids: Sequence[int]) -> int:
-        """Cancel jobs that have not completed, with their dependents. Running jobs are only marked."""
+        """Cancel jobs that have not completed, with their dependents. Running jobs are only marked.
+
+        Very many dependents follow in further transactions, here and in `delete`. On a caller's connection, and after
+        a crash, those are left to `advance`.
+        """
 
     def reschedule(self, ids: Sequence[int], due: float) -> int:
         """Move the due time of waiting jobs."""
@@ -216,8 +241,11 @@ class Storage(Protocol):
 
     def held(self, worker: int) -> list[Held]: ...
 
-    def cancelling(self) -> list[tuple[int, int]]:
-        """The id and token of each running job that is marked as cancelled."""
+    def beats(self) -> dict[int, tuple[int, float, int]]:
+        """The `beat`, `seen_at` and `keeper_pid` of each worker, by id, without the cost of reading its info."""
+
+    def cancelling(self, ids: Sequence[int] | None = None) -> list[tuple[int, int]]:
+        """The id and token of each running job that is marked as cancelled, among these or among all."""
 
     def evict(self, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> dict[int, State] | None:
         """End a lease: record the outcomes and hand back all else that the worker holds.
@@ -226,15 +254,27 @@ class Storage(Protocol):
         """
 
     def advance(self) -> float | None:
-        """Make some due jobs pending and expire some past their ttl. Returns when there is more to do."""
+        """Make some due jobs pending, expire some past their ttl, and tell some dependents of their parents' end.
+
+        Returns when there is more to do. High priorities go first, and no queue waits for another's backlog.
+        """
 
     def prune(self, state: State, age: float | None, count: int | None) -> bool:
         """Delete a few jobs beyond the age, or the count per queue. Returns whether there may be more."""
+
+    def breaches(self, limit: int) -> list[Breach]:
+        """Check the bookkeeping against the jobs, changing nothing. A sound queue has none, however busy it is."""
+
+    def mend(self) -> tuple[list[Breach], bool]:
+        """Check the next small part of it. Returns the breaches mended, and whether this sweep has more parts."""
 
     def compact(self) -> None:
         """Drop or merge bookkeeping that has grown old."""
 
     def schedules(self) -> list[ScheduleRecord]: ...
+
+    def due_schedules(self, after: float) -> tuple[list[ScheduleRecord], float | None]:
+        """Those that fell due after a time, earliest first, and the earliest next time that is still to come."""
 
     def save_schedule(self, schedule: ScheduleRecord, boot: float) -> None:
         """Add or change a schedule unless a later boot has. An unchanged rule keeps its next time."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..config import Config
 from ..errors import DatabaseBusy, StorageError
-from ..logs import Trouble
+from ..logs import Trouble, log
 from ..storage import KEEPER, Storage
 from ..storage.protocol import CLOCK_STEP, NewerSchema
 from ..storage.records import Report
@@ -24,6 +24,11 @@ _WATCH = 0.01
 _DOZE = 0.25
 _PRUNE = 10.0
 _COMPACT = 60.0
+_SWEEP = 600.0
+_SWEEP_SHARE = 0.05
+"""The part of its time that a keeper gives to a sweep."""
+_CANCELS = 1.0
+"""How often cancels are read when nothing seems to have been written."""
 _PARTING = 2.0
 """Long enough for a renewal that waits for a lock, but not for one that cannot reach the server."""
 _NEVER = float("inf")
@@ -49,14 +54,15 @@ class Keeper:
         self._ear = Ear(storage, (KEEPER,), waker)
         self._taken_back: dict[int, set[tuple[int, int]]] = {}
         self._quiet_since = self._looked = self._poked = self._cancels_read = self._compacted = 0.0
-        self._rung, self._unannounced = True, False
+        self._rung, self._unannounced, self._written = True, False, False
         self._next_change = _NEVER
         self._epoch = -_NEVER
         self._known: set[int] = set()
         self._leases = Leases(storage, board, config.lease, revoke)
         self.tend_leases = self._leases.tend
+        self._timetable = timetable.Timetable(storage)
         # Each duty returns the seconds until it is next due.
-        duties = [self.tend_leases, self._look, self._prune, *([self._check_drained] if drain else [])]
+        duties = [self.tend_leases, self._look, self._prune, self._sweep, *([self._check_drained] if drain else [])]
         self._due: dict[Callable[[], float], float] = dict.fromkeys(duties, 0.0)
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("housekeeping")
 
@@ -147,16 +153,17 @@ class Keeper:
         self._epoch = epoch
         if changed or rung or storage.now() >= self._next_change:
             self._next_change = 0.0  # Should any of this fail, the next look does it again.
-            next_change = timetable.advance(storage)
+            next_change = self._timetable.advance()
             self._next_change = _NEVER if next_change is None else next_change
         self._unannounced |= changed
         if self._unannounced and clock() >= self._poked + _DOZE:
             self._poked, self._unannounced = clock(), False
             self._poke_idle()
-        if clock() >= self._cancels_read + _DOZE / 2:
+        self._written |= changed or rung
+        if clock() >= self._cancels_read + (_DOZE / 2 if self._written else _CANCELS):
             self._cancels_read = clock()
             self._pass_on_cancels()
-        return min(self._next_change - storage.now(), _DOZE)
+        return max(min(self._next_change - storage.now(), _DOZE), 0.0)
 
     def _poke_idle(self) -> None:
         for slot in self._board.ready():
@@ -166,8 +173,10 @@ class Keeper:
     def _pass_on_cancels(self) -> None:
         """Tell workers which of their running jobs are cancelled. Jobs that only just began can wait a look."""
         now, slots = clock(), self._board.ready()
-        old = [(slot, cell) for slot in slots for cell in slot.running() if now > cell.started + START_SOON]
-        cancelled = set(self._storage.cancelling()) if old else set()
+        running = [(slot, cell) for slot in slots for cell in slot.running()]
+        old = [(slot, cell) for slot, cell in running if now > cell.started + START_SOON]
+        cancelled = set(self._storage.cancelling([cell.id for _, cell in old])) if old else set()
+        self._written &= len(old) < len(running)
         for slot, cell in old:
             if (cell.id, cell.token) in cancelled and cell.cancel_id != cell.id:
                 slot.cancel(cell)
@@ -176,12 +185,27 @@ class Keeper:
     def _prune(self) -> float:
         began = clock()
         if timetable.prune(self._storage, self._config):
-            return clock() - began  # Leave the write lock to others half of the time.
+            return clock() - began  # Retention is never urgent.
         if began > self._compacted + _COMPACT:
             self._storage.compact()
             self._compacted = began
         ages = [keep.age for keep in self._config.retention.values() if keep.age is not None]
         return max(min([_PRUNE, *ages]), _DOZE)
+
+    def _sweep(self) -> float:
+        began = clock()
+        mended, more = self._storage.mend()
+        if mended:
+            first = mended[0]
+            log.warning(
+                "mended bookkeeping that kept jobs from starting",
+                breaches=len(mended),
+                kind=first.kind,
+                queue=first.queue,
+                group=first.group,
+                task=first.task,
+            )
+        return min(max((clock() - began) / _SWEEP_SHARE, _WATCH), 4 * _DOZE) if more else _SWEEP
 
     def _check_drained(self) -> float:
         """Drained: every worker has looked in vain since a moment when nothing was due and nothing ran."""
@@ -197,8 +221,9 @@ class Keeper:
             self._tell()
         else:
             self._quiet_since, storage = 0.0, self._storage
-            due = timetable.advance(storage)
-            if (due is None or due > storage.now()) and not any(storage.held(w.info.id) for w in storage.workers()):
+            # In this order, because a job that ends between the two may leave dependents to tell.
+            running = any(storage.held(worker) for worker in storage.beats())
+            if not running and ((due := self._timetable.advance()) is None or due > storage.now()):
                 self._quiet_since = clock()
                 self._poke_idle()
         return 2 * _WATCH

@@ -20,11 +20,28 @@ from .scoreboard import Board, Phase, Slot, clock
 _RENEWALS = 6
 
 
+class Roster:
+    """The workers. Their info is large, and what leases need of it never changes, so it is read when one is new."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._known: dict[int, WorkerInfo] = {}
+
+    def workers(self) -> dict[int, WorkerRecord]:
+        known, beats = self._known, self._storage.beats()
+        if beats.keys() <= known.keys():
+            return {key: WorkerRecord(known[key], *beat) for key, beat in beats.items()}
+        workers = {worker.info.id: worker for worker in self._storage.workers()}
+        self._known = {key: worker.info for key, worker in workers.items()}
+        return workers
+
+
 class Leases:
     def __init__(self, storage: Storage, board: Board, lease: float, revoke: Callable[[Slot], None]) -> None:
         self._storage, self._board, self._lease, self._revoke = storage, board, lease, revoke
         self._silent: dict[int, tuple[int, float]] = {}
         self._last = 0.0
+        self._roster = Roster(storage)
 
     def tend(self) -> float:
         """Returns the seconds until the next time."""
@@ -60,7 +77,7 @@ class Leases:
         # A stopped process runs nothing, so it is left to lapse. One that merely holds the GIL is renewed.
         alive = {slot.worker: slot for slot in ready if not machine.is_stopped(slot.pid)}
         storage.heartbeat(list(alive), os.getpid(), self._lease / _RENEWALS)
-        workers = {worker.info.id: worker for worker in storage.workers()}
+        workers = self._roster.workers()
         self._board.renewed_at = clock()
         for key, slot in alive.items():
             if storage.remote and key in workers and key == slot.worker:

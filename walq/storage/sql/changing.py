@@ -4,20 +4,12 @@ from collections.abc import Sequence
 
 from ..protocol import KEEPER
 from ..records import WAITING, State
-from . import admission, ordering
-from .database import Session
-from .reading import in_state, queues_with
+from . import admission, ordering, rechecks
+from .database import Row, Session
 from .tallies import Tallies
-from .transitions import TAKE_KEY, end_waiting, now_waiting, tell_dependents, waiting_state
-
-STEP = 1000
-"""The most jobs that housekeeping touches in one transaction."""
+from .transitions import TAKE_KEY, end_waiting, list_untold, now_waiting, tell_dependents, waiting_state
 
 _DEAD = (State.FAILED, State.EXPIRED)
-_WHEN = "coalesce(finished_at, due)"
-_EXPIRING = "walq_jobs INDEXED BY walq_expiring WHERE ttl IS NOT NULL AND state = 'pending'"
-_UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS c
-    WHERE e.parent = j.id AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))"""
 
 
 def _lock(session: Session, ids: Sequence[int], states: Sequence[State]) -> list[int]:
@@ -29,8 +21,13 @@ def _lock(session: Session, ids: Sequence[int], states: Sequence[State]) -> list
     return [job_id for (job_id,) in rows]
 
 
-def retry(session: Session, ids: Sequence[int], now: float) -> int:
+def retry(session: Session, ids: Sequence[int], now: float) -> int | None:
+    """An end that is still being told must not be taken back. Returns None while more than a piece is left."""
     chosen = _lock(session, ids, (*_DEAD, State.CANCELLED))
+    if untold := rechecks.concerning(session, chosen):
+        rechecks.tell_more(session, untold, now)
+        if rechecks.concerning(session, chosen):
+            return None
     keyed = session.rows(
         "SELECT id FROM walq_jobs WHERE id IN :ids AND unique_while = 'unfinished' ORDER BY id", ids=chosen
     )
@@ -56,16 +53,16 @@ def retry(session: Session, ids: Sequence[int], now: float) -> int:
     return len(revived)
 
 
-def cancel(session: Session, ids: Sequence[int], now: float) -> int:
+def cancel(session: Session, ids: Sequence[int], now: float) -> tuple[int, bool]:
+    """Returns how many jobs, and whether dependents are left to tell. So does `delete`."""
     chosen = _lock(session, ids, (*WAITING, *_DEAD, State.RUNNING))
     running = session.run(
         "UPDATE walq_jobs SET cancel = 1 WHERE id IN :ids AND token IS NOT NULL AND committed = 0", ids=chosen
     )
     if running:
         session.rings.add(KEEPER)
-    if idle := _lock(session, chosen, (*WAITING, *_DEAD)):
-        end_waiting(session, idle, State.CANCELLED, now)
-    return running + len(idle)
+    idle = _lock(session, chosen, (*WAITING, *_DEAD))
+    return running + len(idle), bool(idle) and end_waiting(session, idle, State.CANCELLED, now)
 
 
 def reschedule(session: Session, ids: Sequence[int], due: float, now: float) -> int:
@@ -81,101 +78,36 @@ def reschedule(session: Session, ids: Sequence[int], due: float, now: float) -> 
     return len(moved)
 
 
-def delete(session: Session, ids: Sequence[int], states: Sequence[State], now: float) -> int:
-    return _delete(session, _lock(session, ids, [state for state in states if state != State.RUNNING]), now)
+def delete(session: Session, ids: Sequence[int], states: Sequence[State], now: float) -> tuple[int, bool]:
+    chosen = _lock(session, ids, [state for state in states if state != State.RUNNING])
+    return len(chosen), delete_locked(session, chosen, now)
 
 
-def prune(session: Session, found: Sequence[tuple[int, float]], state: State, now: float) -> None:
-    """Delete what `prunable` found, unless it has since been run again or has gained a dependent."""
-    ended = dict(found)
-    rows = session.rows(
-        f"""SELECT id, finished_at FROM walq_jobs AS j NOT INDEXED WHERE id IN :ids AND state = '{state}'
-        AND {_UNNEEDED} ORDER BY id FOR UPDATE SKIP LOCKED""",
-        ids=list(ended),
-    )
-    _delete(session, [job_id for job_id, at in rows if at == ended[job_id]], now)
-
-
-def _delete(session: Session, chosen: list[int], now: float) -> int:
+def delete_locked(session: Session, chosen: list[int], now: float) -> bool:
+    """Takes rising ids. The edges to their dependents go as those are told. Returns whether some are left."""
     if not chosen:
-        return 0
+        return False
     tallies = Tallies(now)
-    tell_dependents(session, chosen, now, tallies, deleting=True)
+    left = tell_dependents(session, chosen, now, tallies, deleting=True)
     tallies.write(session)
     ordered = admission.held_up_by(session, chosen)
     session.retire_ids()
-    for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "parent"), ("edges", "child")]:
+    for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "child")]:
         within = f"SELECT 1 FROM walq_{table} WHERE {column} BETWEEN :low AND :high LIMIT 1"
         if session.rows(within, low=chosen[0], high=chosen[-1]):
             session.run(f"DELETE FROM walq_{table} WHERE {column} IN :ids", ids=chosen)
     session.run("DELETE FROM walq_jobs WHERE id IN :ids", ids=chosen)
     admission.wake_groups(session, ordered)
-    return len(chosen)
+    return left
 
 
-def next_change(session: Session) -> float | None:
-    """The earliest time at which a job falls due or expires."""
-    times = [
-        session.rows(f"SELECT min({_WHEN}) FROM {in_state(State.SCHEDULED)} AND queue = :queue", queue=queue)[0][0]
-        for queue in queues_with(session, State.SCHEDULED)
-    ]
-    times.append(session.rows(f"SELECT min(due + ttl) FROM {_EXPIRING}")[0][0])
-    return min((time for time in times if time is not None), default=None)
+def to_recheck(session: Session, limit: int | None) -> list[Row]:
+    """For a copy: what its origin has yet to tell dependents."""
+    return session.rows("SELECT parent, after_child, last_state FROM walq_rechecks ORDER BY parent")[:limit]
 
 
-def advance(session: Session, now: float) -> None:
-    for queue in queues_with(session, State.SCHEDULED):
-        due = session.rows(
-            f"""UPDATE walq_jobs SET state = 'pending' WHERE id IN EACH{{
-                SELECT id FROM {in_state(State.SCHEDULED)} AND queue = :queue AND {_WHEN} <= :now
-                ORDER BY {_WHEN} LIMIT {STEP} FOR UPDATE SKIP LOCKED}} RETURNING id, state, queue""",
-            queue=queue,
-            now=now,
-        )
-        now_waiting(session, due)
-    if late := session.rows(
-        f"SELECT id FROM {_EXPIRING} AND due + ttl <= :now ORDER BY due + ttl LIMIT {STEP} FOR UPDATE SKIP LOCKED",
-        now=now,
-    ):
-        end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
-
-
-def to_recheck(session: Session, limit: int | None = STEP) -> list[int]:
-    """Parents that may have ended before the guest that gave them a dependent had committed."""
-    rows = session.rows("SELECT parent FROM walq_rechecks ORDER BY parent LIMIT :limit", limit=limit)
-    return sorted({parent for (parent,) in rows})
-
-
-def tell_late(session: Session, parents: Sequence[int], now: float) -> None:
-    tallies = Tallies(now)
-    tell_dependents(session, parents, now, tallies)
-    tallies.write(session)
-
-
-def recheck(session: Session, parents: Sequence[int], now: float) -> None:
-    """Tell the dependents of parents from `to_recheck`. Those that another transaction holds stay listed."""
-    jobs = "SELECT id FROM walq_jobs WHERE id IN :ids"
-    locked = {job for (job,) in session.rows(f"{jobs} ORDER BY id FOR UPDATE /* NO KEY */ SKIP LOCKED", ids=parents)}
-    busy = {job for (job,) in session.rows(jobs, ids=parents)} - locked
-    session.run("DELETE FROM walq_rechecks WHERE parent IN :ids", ids=list(set(parents) - busy))
-    tell_late(session, list(locked), now)
-
-
-def prunable(session: Session, state: State, before: float, keep: int | None) -> list[tuple[int, float]]:
-    """Some jobs that finished before a time or are not among their queue's latest, and that none depends on."""
-    found: list[tuple[int, float]] = []
-    for queue in queues_with(session, state):
-        own = f"{in_state(state)} AND queue = :queue"
-        last = (before, 0)
-        if keep is not None:
-            newest = f"SELECT {_WHEN}, id FROM {own} ORDER BY {_WHEN} DESC, id DESC LIMIT 1 OFFSET :keep"
-            last = max([last, *session.rows(newest, queue=queue, keep=keep)])
-        found += session.rows(
-            f"""SELECT id, {_WHEN} FROM {own} AND {_WHEN} <= :time AND ({_WHEN} < :time OR id <= :id)
-            AND {_UNNEEDED} ORDER BY {_WHEN} LIMIT :limit""",
-            queue=queue,
-            time=last[0],
-            id=last[1],
-            limit=10 * STEP - len(found),
-        )
-    return found
+def tell_late(session: Session, untold: Sequence[Row], now: float) -> None:
+    """In a copy, which nobody else uses yet, tell all of that."""
+    list_untold(session, untold)
+    while rows := rechecks.listed(session):
+        rechecks.tell_more(session, rows, now)

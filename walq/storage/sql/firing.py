@@ -8,10 +8,20 @@ from ..records import Inserted, NewJob, ScheduleRecord
 from . import inserting
 from .database import Session
 
+_RECORDS = "SELECT name, rule, job, next_at, declared = 1, last_at, last_job, skipped FROM walq_schedules"
+
 
 def schedules(session: Session) -> list[ScheduleRecord]:
-    sql = "SELECT name, rule, job, next_at, declared = 1, last_at, last_job, skipped FROM walq_schedules ORDER BY 1"
-    return list(starmap(ScheduleRecord, session.rows(sql)))
+    return list(starmap(ScheduleRecord, session.rows(f"{_RECORDS} ORDER BY 1")))
+
+
+def due(session: Session, after: float, now: float) -> tuple[list[ScheduleRecord], float | None]:
+    first = "SELECT min(next_at) FROM walq_schedules WHERE next_at > :after"
+    ((next_at,),) = session.rows(first, after=min(after, now))
+    if next_at is None or next_at > now:
+        return [], next_at
+    rows = session.rows(f"{_RECORDS} WHERE next_at > :after AND next_at <= :now ORDER BY next_at", after=after, now=now)
+    return list(starmap(ScheduleRecord, rows)), session.rows(first, after=now)[0][0]
 
 
 def save(session: Session, schedule: ScheduleRecord, boot: float, now: float) -> None:

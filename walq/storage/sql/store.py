@@ -1,7 +1,6 @@
 """The Storage protocol over any `Database`: each method opens one transaction and calls the SQL beside it."""
 
 import copy
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from typing import Any, Self, TypeVar
 from ...errors import DatabaseBusy, LeaseLost
 from ...units import Rate
 from .. import records as r
-from ..protocol import Listener, Storage
+from ..protocol import Breach, Listener, Storage
 from . import (
     admission,
     changing,
@@ -21,25 +20,26 @@ from . import (
     placing,
     rates,
     reading,
+    repair,
     roster,
     settling,
     tallies,
 )
+from .borrowed import Borrowed
 from .claiming import Claim, Memory
 from .database import PATIENCE, Database, Deadlock, Served, Session
+from .housekeeping import Housekeeping
 from .migrating import refuse_if_newer
 from .settling import RUNNING
 
 T = TypeVar("T")
-
-_RECHECK_AGAIN = 0.05
 
 
 class SqlStorage:
     def __init__(self, database: Database) -> None:
         self.database = self._db = database
         self.location, self.remote = database.location, database.remote
-        self._prunable: dict[r.State, list[tuple[int, float]]] = {}
+        self._housekeeping = Housekeeping(database)
         self._memory = Memory()
 
     def now(self) -> float:
@@ -75,6 +75,15 @@ class SqlStorage:
                 if time.monotonic() > deadline:
                     raise
 
+    def _change_and_tell(self, change: Callable[[Session], tuple[int, bool]]) -> int:
+        """A caller's transaction cannot be cut into pieces, so there the rest is left to a keeper."""
+        began = time.monotonic()
+        changed, untold = self._change(change)
+        if untold and not isinstance(self._db, Borrowed):
+            self._housekeeping.begin_break(began)
+            self._housekeeping.finish_telling()
+        return changed
+
     def insert(self, jobs: Sequence[r.NewJob]) -> r.Inserted:
         if len(jobs) == 1 and inserting.is_simple(job := jobs[0]):
             now = self.now()
@@ -102,16 +111,21 @@ class SqlStorage:
             return reading.find(session, selection, after, limit, newest_first)
 
     def retry(self, ids: Sequence[int]) -> int:
-        return self._change(lambda session: changing.retry(session, ids, self.now()))
+        while True:
+            began = time.monotonic()
+            if (revived := self._change(lambda session: changing.retry(session, ids, self.now()))) is not None:
+                return revived
+            self._housekeeping.begin_break(began)
+            self._housekeeping.take_break()
 
     def cancel(self, ids: Sequence[int]) -> int:
-        return self._change(lambda session: changing.cancel(session, ids, self.now()))
+        return self._change_and_tell(lambda session: changing.cancel(session, ids, self.now()))
 
     def reschedule(self, ids: Sequence[int], due: float) -> int:
         return self._change(lambda session: changing.reschedule(session, ids, due, self.now()))
 
     def delete(self, ids: Sequence[int], states: Sequence[r.State]) -> int:
-        return self._change(lambda session: changing.delete(session, ids, states, self.now()))
+        return self._change_and_tell(lambda session: changing.delete(session, ids, states, self.now()))
 
     def set_paused(self, kind: str, name: str, paused: bool) -> None:
         with self._db.write() as session:
@@ -273,9 +287,14 @@ class SqlStorage:
         with self._db.read() as session:
             return roster.held(session, worker)
 
-    def cancelling(self) -> list[tuple[int, int]]:
+    def beats(self) -> dict[int, tuple[int, float, int]]:
         with self._db.read() as session:
-            return session.rows(f"SELECT id, token FROM {RUNNING} AND cancel = 1")
+            return {row[0]: row[1:] for row in session.rows("SELECT id, beat, seen_at, keeper FROM walq_workers")}
+
+    def cancelling(self, ids: Sequence[int] | None = None) -> list[tuple[int, int]]:
+        jobs = RUNNING if ids is None else "walq_jobs WHERE id IN :ids AND token IS NOT NULL"
+        with self._db.read() as session:
+            return session.rows(f"SELECT id, token FROM {jobs} AND cancel = 1", ids=ids)
 
     def evict(
         self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
@@ -287,34 +306,17 @@ class SqlStorage:
         return settled
 
     def advance(self) -> float | None:
-        with self._db.read() as session:
-            next_time = changing.next_change(session)
-            parents = changing.to_recheck(session) if isinstance(self._db, Served) else []
-            logged = tallies.sum_log(session) if tallies.is_log_long(session) else None
-        if logged:
-            with self._db.write(durable=False) as session:
-                tallies.move_log(session, *logged)
-        if parents:
-            with self._db.write(durable=False) as session:
-                changing.recheck(session, parents, self.now())
-                next_time, parents = changing.next_change(session), changing.to_recheck(session, 1)
-        if next_time is not None and next_time <= self.now():
-            with self._db.write(durable=False) as session:
-                changing.advance(session, self.now())
-                next_time = changing.next_change(session)
-        return min(next_time or math.inf, self.now() + _RECHECK_AGAIN) if parents else next_time
+        return self._housekeeping.advance()
 
     def prune(self, state: r.State, age: float | None, count: int | None) -> bool:
-        # Finding costs more than deleting, so one search outside the write lock feeds several steps.
-        if not (found := self._prunable.pop(state, None)):
-            with self._db.read() as session:
-                found = changing.prunable(session, state, -1 if age is None else self.now() - age, count)
-        if not found:
-            return False
-        with self._db.write(durable=False) as session:
-            changing.prune(session, found[: changing.STEP], state, self.now())
-        self._prunable[state] = found[changing.STEP :]
-        return True
+        return self._housekeeping.prune(state, age, count)
+
+    def breaches(self, limit: int) -> list[Breach]:
+        with self._db.read() as session:
+            return repair.Sweep().breaches(session, limit)
+
+    def mend(self) -> tuple[list[Breach], bool]:
+        return self._housekeeping.mend()
 
     def compact(self) -> None:
         with self._db.read() as session:
@@ -328,6 +330,10 @@ class SqlStorage:
     def schedules(self) -> list[r.ScheduleRecord]:
         with self._db.read() as session:
             return firing.schedules(session)
+
+    def due_schedules(self, after: float) -> tuple[list[r.ScheduleRecord], float | None]:
+        with self._db.read() as session:
+            return firing.due(session, after, self.now())
 
     def save_schedule(self, schedule: r.ScheduleRecord, boot: float) -> None:
         with self._db.write() as session:

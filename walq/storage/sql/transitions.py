@@ -1,13 +1,22 @@
-"""What follows when jobs change state outside a claim: they are admitted, bells ring, dependents move on."""
+"""What follows when jobs change state outside a claim: they are admitted, bells ring, dependents move on.
 
-from collections import Counter
-from collections.abc import Sequence
+A transaction tells only so many dependents of their parents' end. It lists the parents that have more, and
+`rechecks` goes on from there.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from ..protocol import KEEPER
 from ..records import FINISHED, State
 from . import admission
 from .database import Guest, Row, Session
 from .tallies import Tallies
+
+STEP = 1000
+"""The most jobs that one piece of housekeeping touches, and the most dependents that are told at once."""
+_GENERATION = 20
+"""The statements for each generation of a chain cost about as much as telling this many dependents."""
 
 KEY_IF_KEPT = "unique_held = CASE WHEN unique_while = 'kept' THEN 1 ELSE 0 END"
 """An assignment for a job that finishes."""
@@ -27,12 +36,13 @@ def now_waiting(session: Session, jobs: Sequence[Row]) -> None:
         admission.add_pending(session, pending)
 
 
-def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) -> None:
-    """Cancel or expire jobs, whose rows the caller has locked, and tell their dependents."""
+def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) -> bool:
+    """Cancel or expire jobs, whose rows the caller has locked. Returns whether dependents are left to tell."""
     tallies = Tallies(now)
     _end(session, ids, state, now, tallies)
-    tell_dependents(session, ids, now, tallies)
+    left = tell_dependents(session, ids, now, tallies)
     tallies.write(session)
+    return left
 
 
 def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies: Tallies) -> None:
@@ -56,36 +66,97 @@ def _may_have_dependents(session: Session, parents: Sequence[int]) -> bool:
 
 def tell_dependents(
     session: Session, parents: Sequence[int], now: float, tallies: Tallies, deleting: bool = False
-) -> None:
-    """Unblock or cancel the dependents of those parents that have finished, or of all if they are going."""
-    while parents and _may_have_dependents(session, parents):
-        met, doomed = [], set()
-        for parent, child, any_end, state in session.rows(
-            """SELECT e.parent, e.child, e.any_end, p.state FROM walq_edges AS e CROSS JOIN walq_jobs AS p
-            WHERE e.parent IN :parents AND e.open = 1 AND p.id = e.parent ORDER BY e.child""",
+) -> bool:
+    """Unblock or cancel the dependents of those parents that have finished, or of all if they are going.
+
+    Returns whether some are left to tell.
+    """
+    if not (parents and _may_have_dependents(session, parents)):
+        return False
+    gone = dict(session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids", ids=parents)) if deleting else {}
+    return tell_some(session, parents, 0, gone, now, tallies)
+
+
+def tell_some(
+    session: Session, parents: Sequence[int], after: int, gone: Mapping[int, str], now: float, tallies: Tallies
+) -> bool:
+    """Go on from the dependent `after`. `gone` has the last state of each parent that is deleted."""
+    room, left = STEP, []
+    while parents:
+        # Closed edges count too: to filter them out here would be to read any number of them.
+        edges = session.rows(
+            """SELECT parent, child, any_end, open, (SELECT p.state FROM walq_jobs AS p WHERE p.id = e.parent)
+            FROM walq_edges AS e WHERE parent IN :parents AND child > :after ORDER BY parent, child LIMIT :most""",
             parents=parents,
-        ):
-            if state == State.COMPLETED or (any_end and (deleting or state in FINISHED)):
-                met.append((parent, child))
-            elif not any_end and (deleting or state == State.CANCELLED):
-                doomed.add(child)
-        blocked = """SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state = 'blocked'
-            ORDER BY id FOR UPDATE /* NO KEY */"""
-        parents = [child for (child,) in session.rows(blocked, ids=list(doomed))] if doomed else []
-        if parents:
-            _end(session, parents, State.CANCELLED, now, tallies)
-        if met:
-            _close_edges(session, met, now)
-        deleting = False
+            after=after,
+            most=room + 1,
+        )
+        unfinished = edges.pop()[0] if len(edges) > room else None
+        if unfinished is not None:
+            told = edges[-1][1] if edges[-1][0] == unfinished else after
+            later = _with_dependents(session, [parent for parent in parents if parent > unfinished])
+            left += [(unfinished, told, gone.get(unfinished)), *((p, after, gone.get(p)) for p in later)]
+        parents = _tell(session, edges, gone, now, tallies)
+        if gone:
+            _drop_edges(session, [edge[:2] for edge in edges if edge[0] in gone], unfinished)
+        room, after, gone = room - len(edges) - _GENERATION, 0, {}
+        if not (parents and _may_have_dependents(session, parents)):
+            break
+        if room <= 0:
+            left += [(parent, 0, None) for parent in _with_dependents(session, parents)]
+            break
+    list_untold(session, left)
+    return bool(left)
+
+
+def list_untold(session: Session, rows: Sequence[Row]) -> None:
+    """Each row has a parent, the last dependent that was told, and the parent's last state if it is deleted."""
+    if rows:
+        session.many("INSERT INTO walq_rechecks (parent, after_child, last_state) VALUES (?, ?, ?)", rows)
+        session.rings.add(KEEPER)
+
+
+def _with_dependents(session: Session, jobs: Sequence[int]) -> list[int]:
+    sql = """SELECT CAST(j.value AS BIGINT) FROM json_each(:ids) AS j
+        WHERE (SELECT e.child FROM walq_edges AS e WHERE e.parent >= CAST(j.value AS BIGINT)
+            AND e.parent <= CAST(j.value AS BIGINT) ORDER BY e.parent, e.child LIMIT 1) IS NOT NULL"""
+    return [job for (job,) in session.rows(sql, ids=admission.as_json(jobs))] if jobs else []
+
+
+def _tell(session: Session, edges: Sequence[Row], gone: Mapping[int, str], now: float, tallies: Tallies) -> list[int]:
+    """Returns the dependents that were cancelled."""
+    met, doomed = [], set()
+    for parent, child, any_end, is_open, present_state in edges:
+        if not is_open:
+            continue
+        state = gone.get(parent, present_state)
+        if state == State.COMPLETED or (any_end and (parent in gone or state in FINISHED)):
+            met.append((parent, child))
+        elif not any_end and (parent in gone or state == State.CANCELLED):
+            doomed.add(child)
+    blocked = """SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state = 'blocked'
+        ORDER BY id FOR UPDATE /* NO KEY */"""
+    cancelled = [child for (child,) in session.rows(blocked, ids=list(doomed))] if doomed else []
+    if cancelled:
+        _end(session, cancelled, State.CANCELLED, now, tallies)
+    if met:
+        _close_edges(session, met, now)
+    return cancelled
+
+
+def _drop_edges(session: Session, edges: Sequence[Row], unfinished: int | None) -> None:
+    """Of deleted parents. Only the `unfinished` one has more edges than these."""
+    session.run("DELETE FROM walq_edges WHERE parent IN :ids", ids=list({p for p, _ in edges} - {unfinished}))
+    session.many("DELETE FROM walq_edges WHERE parent = ? AND child = ?", [e for e in edges if e[0] == unfinished])
 
 
 def _close_edges(session: Session, edges: Sequence[tuple[int, int]], now: float) -> None:
     session.many("UPDATE walq_edges SET open = 0 WHERE parent = ? AND child = ?", edges)
-    children = Counter(child for _, child in edges)
-    session.many(
-        "UPDATE walq_jobs SET open_parents = open_parents - ? WHERE id = ?",
-        [(count, child) for child, count in children.items()],
-    )
+    children, by_count = Counter(child for _, child in edges), defaultdict(list)
+    for child, count in children.items():
+        by_count[count].append(child)
+    for count, ids in by_count.items():
+        session.run("UPDATE walq_jobs SET open_parents = open_parents - :count WHERE id IN :ids", count=count, ids=ids)
     unblocked = session.rows(
         f"""UPDATE walq_jobs NOT INDEXED SET state = {waiting_state("due")}, due = greatest(due, :now)
         WHERE id IN :ids AND state = 'blocked' AND open_parents = 0 RETURNING id, state, queue""",

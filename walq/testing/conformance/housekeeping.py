@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ...errors import InvalidOption
 from ...storage.records import DURATIONS, FINISHED, Outcome, ScheduleRecord, State, Tally
-from .rig import START, Rig, job
+from .rig import START, WORKER, Rig, job
 
 SCHEDULE = ScheduleRecord("nightly", '{"every":60}', '{"task":"a"}', START + 60, declared=True)
 
@@ -54,6 +54,71 @@ class HousekeepingChecks:
             assert [(count.state, count.jobs) for count in rig.storage.counts()] == [(state, 2500)]
         _prune(rig, State.EXPIRED, None, 7)
         assert [count.jobs for count in rig.storage.counts()] == [7]
+
+    @pytest.mark.parametrize("later", [0, 1])
+    def test_a_mass_that_falls_due_holds_up_no_higher_priority_and_no_other_queue(self, rig: Rig, later: int) -> None:
+        rig.add_many(5000, delay=1)
+        urgent, elsewhere = rig.add(delay=1 + later, priority=9), rig.add(delay=1 + later, queue="q", priority=-1)
+        rig.clock.now += 2
+        rig.storage.advance()
+        assert rig.states(urgent, elsewhere) == ["pending"] * 2
+
+    def test_many_priorities_and_queues_with_nothing_due_hide_no_due_job(self, rig: Rig) -> None:
+        rig.storage.insert([job(delay=99, priority=10 + n, queue=f"idle{n}") for n in range(500)])
+        rig.add_many(9000, delay=1)
+        urgent, elsewhere = rig.add(delay=2, priority=9), rig.add(delay=2, queue="q", priority=-1)
+        rig.clock.now += 2
+        for _ in range(4):
+            rig.storage.advance()
+        assert rig.states(urgent, elsewhere) == ["pending"] * 2
+        rig.tick(0)
+        assert sum(count.jobs for count in rig.storage.counts() if count.state == State.SCHEDULED) == 500
+
+    def test_pruning_goes_on_as_jobs_end_and_age_in_any_queue(self, rig: Rig) -> None:
+        first, quiet = rig.ended(State.COMPLETED), rig.ended(State.COMPLETED, queue="quiet")
+        for _ in range(3):
+            _prune(rig, State.COMPLETED, 500, 1)
+            rig.tick(100)
+        second, *new = [rig.ended(State.COMPLETED, queue=queue) for queue in ("default", "new", "new")]
+        _prune(rig, State.COMPLETED, 500, 1)
+        assert rig.states(first, second, *new, quiet) == ["gone", "completed", "gone", "completed", "completed"]
+        rig.tick(201)
+        _prune(rig, State.COMPLETED, 500, 1)
+        assert rig.states(second, quiet) == ["completed", "gone"]
+
+    def test_a_sound_queue_has_nothing_to_mend(self, rig: Rig) -> None:
+        rig.storage.set_paused("task", "b", True)
+        for task in ("a", "b", "unpublished"):
+            rig.add_many(3, task), rig.add_many(3, task, group="g"), rig.add_many(3, task, group=task, ordered=1)
+        for _ in range(6):
+            assert rig.storage.breaches(9) == []
+            claimed, more = rig.claim(2), True
+            while more:
+                mended, more = rig.storage.mend()
+                assert mended == []
+            rig.complete(*claimed)
+
+    def test_beats_are_those_of_the_workers(self, rig: Rig) -> None:
+        rig.storage.heartbeat([WORKER], 77, 5)
+        (worker,) = rig.storage.workers()
+        assert rig.storage.beats() == {WORKER: (worker.beat, worker.seen_at, 77)}
+
+    def test_cancels_can_be_asked_for_by_job(self, rig: Rig) -> None:
+        asked, other, going_on = rig.add_many(3)
+        rig.claim(3)
+        rig.storage.cancel([asked, other])
+        assert rig.storage.cancelling([asked, going_on]) == [(asked, rig.tokens[asked])]
+
+    def test_due_schedules_are_read_without_the_others(self, rig: Rig) -> None:
+        assert rig.storage.due_schedules(0) == ([], None)
+        first, second, third = [replace(SCHEDULE, name=name, next_at=START + n) for n, name in enumerate("cba", 1)]
+        for schedule in (third, first, second):
+            rig.storage.save_schedule(schedule, START)
+        assert rig.storage.due_schedules(0) == ([], first.next_at)
+        rig.tick(2)
+        assert rig.storage.due_schedules(0) == ([first, second], third.next_at)
+        assert rig.storage.due_schedules(first.next_at) == ([second], third.next_at)
+        assert rig.storage.due_schedules(second.next_at) == ([], third.next_at)
 
     @pytest.mark.parametrize("state", FINISHED)
     def test_pruning_by_age_takes_one_state(self, rig: Rig, state: State) -> None:

@@ -1,9 +1,27 @@
 """Jobs that wait for other jobs."""
 
+from collections import Counter
+
 import pytest
 
 from ...storage.records import FINISHED, WAITING, State
 from .rig import START, Rig, job
+
+_MANY = 2500
+"""More dependents than one transaction need tell."""
+
+
+def _counts(rig: Rig) -> dict[str, int]:
+    return {count.state.value: count.jobs for count in rig.storage.counts()}
+
+
+def _fan_out(rig: Rig, end: State) -> int:
+    """A parent that has just ended, with many dependents of each kind."""
+    parent = rig.add()
+    rig.storage.insert([job(after=(parent,), after_any=bool(n % 2)) for n in range(2 * _MANY)])
+    assert rig.claim() == [parent]
+    rig.report(rig.outcome(parent, end))
+    return parent
 
 
 class ParentChecks:
@@ -88,3 +106,54 @@ class ParentChecks:
         assert rig.states(parent) == ["completed"]
         rig.storage.prune(State.COMPLETED, 10, None)
         assert rig.states(parent, child) == ["gone", "completed"]
+
+    @pytest.mark.parametrize(
+        ("end", "strict"), list(zip(FINISHED, ["pending", "blocked", "cancelled", "blocked"], strict=True))
+    )
+    def test_very_many_dependents_are_all_told(self, rig: Rig, end: State, strict: str) -> None:
+        _fan_out(rig, end)
+        rig.tick(0)
+        assert _counts(rig) == Counter([end.value, *[strict, "pending"] * _MANY])
+        assert rig.storage.advance() is None
+
+    @pytest.mark.parametrize(("end", "strict"), [(State.COMPLETED, "pending"), (State.FAILED, "cancelled")])
+    def test_a_parent_deleted_straight_after_its_end_counts_as_deleted_later(
+        self, rig: Rig, end: State, strict: str
+    ) -> None:
+        assert rig.storage.delete([_fan_out(rig, end)], FINISHED) == 1
+        assert _counts(rig) == Counter([strict, "pending"] * _MANY)
+
+    @pytest.mark.parametrize(("end", "strict"), [(State.FAILED, "blocked"), (State.CANCELLED, "cancelled")])
+    def test_a_parent_retried_straight_after_its_end_has_still_ended(self, rig: Rig, end: State, strict: str) -> None:
+        parent = _fan_out(rig, end)
+        assert rig.storage.retry([parent]) == 1
+        rig.add(after=(parent,), after_any=True)
+        rig.tick(0)
+        assert _counts(rig) == Counter(["pending", "blocked", *[strict, "pending"] * _MANY])
+
+    @pytest.mark.parametrize("how", ["cancel", "delete"])
+    def test_losing_many_parents_reaches_every_descendant_before_it_returns(self, rig: Rig, how: str) -> None:
+        parents = rig.add_many(300)
+        children = rig.storage.insert([job(after=(parent,)) for _ in range(5) for parent in parents]).ids
+        last = rig.storage.insert([job(after=(child,)) for child in children]).ids[-1]
+        for _ in range(120):
+            last = rig.add(after=(last,))
+        rig.add(after=(last,), after_any=True)
+        assert (rig.storage.cancel(parents) if how == "cancel" else rig.storage.delete(parents, WAITING)) == 300
+        assert _counts(rig) == {"cancelled": 3120 + 300 * (how == "cancel"), "pending": 1}
+        assert sum(tally.runs for tally in rig.storage.tallies(0, 3600)) == _counts(rig)["cancelled"]
+
+    def test_dependents_of_many_parents_are_each_freed_once(self, rig: Rig) -> None:
+        *parents, last = rig.add_many(4)
+        children = rig.add_many(_MANY, after=(*parents, last))
+        rig.report(rig.streak(rig.claim(3)))
+        rig.tick(0)
+        assert {(child.state, child.open_parents) for child in rig.storage.get(children)} == {(State.BLOCKED, 1)}
+        rig.complete(*rig.claim())
+        rig.tick(0)
+        assert _counts(rig) == {"completed": 4, "pending": _MANY}
+
+    def test_a_parent_that_expires_frees_very_many_dependents(self, rig: Rig) -> None:
+        rig.add_many(_MANY, after=(rig.add(ttl=1),), after_any=True)
+        rig.tick(2)
+        assert _counts(rig) == {"expired": 1, "pending": _MANY}
