@@ -1,9 +1,17 @@
 """A job with `after` runs once, and only when its parents have ended as it asked."""
 
+import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+import walq
+
 from ..harness import until
-from .support import completed
+from .support import QUIET, completed
 from .upsets import kill_along, passes_over
 
 JOBS = """
@@ -97,3 +105,73 @@ def test_retention_spares_a_parent_until_its_child_has_read_it(project):
     client.reschedule(child, delay=0)
     until(lambda: not any(client.jobs()), what="both to be pruned")
     assert [line["states"] for line in project.ledger("total")] == [["completed"]]
+
+
+def fan_out(project, dependents, **options):
+    parent = project.task("part").enqueue(n=0)
+    project.client.enqueue_many([project.task("ping").using(after=parent, **options).prepare()] * dependents)
+    return parent
+
+
+def test_very_many_dependents_are_each_freed_once_though_keepers_are_killed_on_the_way(project):
+    project.write(JOBS, QUIET)
+    client, other = project.client, project.task("ping").using(delay="1h").enqueue()
+    parent = project.task("part").using(delay="1h").enqueue(n=0)
+    held = client.enqueue_many([project.task("ping").using(after=[parent, other]).prepare()] * 2000)
+    client.enqueue_many([project.task("ping").using(after=parent, delay="1h").prepare()] * 20_000)
+    supervisors = [project.start("--processes", "1").ready() for _ in range(2)]
+
+    client.reschedule(parent, delay=0)
+    for count, supervisor in zip((1000, 6000), supervisors, strict=True):
+        until(lambda count=count: client.stats()["scheduled"] > count, what=f"{count} dependents to be freed")
+        os.kill(supervisor.keeper(), signal.SIGKILL)
+    until(lambda: client.stats()["scheduled"] == 20_001, what="all dependents to be freed")
+
+    assert {(job.state, job.open_parents) for job in client.storage.get([job.id for job in held])} == {("blocked", 1)}
+
+
+@pytest.mark.parametrize("how", ["cancel", "delete"])
+def test_a_keeper_finishes_for_a_client_that_was_killed_while_it_cancelled_dependents(project, how):
+    project.write(JOBS, QUIET)
+    client, parent = project.client, fan_out(project, 20_000)
+    code = f"import walq; walq.Client.from_config('queue.toml').{how}({parent.id})"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=project.folder) as caller:
+        until(lambda: client.stats()["cancelled"], what="the first piece")
+        caller.kill()
+
+    project.drain()
+
+    assert {state: jobs for state, jobs in client.stats().counts.items() if jobs} == {
+        "cancelled": 20_000 + (how == "cancel")
+    }
+
+
+def test_a_drain_waits_for_dependents_that_are_still_to_be_told(project):
+    project.write(JOBS, QUIET)
+    parent = fan_out(project, 10_000, delay="1h")
+    last = project.task("ping").using(after=parent).enqueue()
+    project.drain()
+    assert last.refresh().state == "completed"
+
+
+def test_a_drain_in_process_waits_for_them_too(client):
+    @walq.task(name="nothing")
+    def nothing(): ...
+
+    parent = nothing.enqueue()
+    client.enqueue_many([nothing.using(after=parent, delay="1h").prepare()] * 10_000)
+    last = nothing.using(after=parent).enqueue()
+    walq.Worker(client).drain()
+    assert last.refresh().state == "completed"
+
+
+def test_a_keeper_that_starts_mends_a_group_that_no_claim_could_reach(project):
+    project.write(JOBS)
+    job, storage = project.task("ping").using(group="lost").enqueue(), project.client.storage
+    storage.groups(None, None, 1)  # Applies the arrival.
+    with storage.database.write() as session:
+        session.run("DELETE FROM walq_groups")
+    supervisor = project.start()
+    job.wait(30)
+    (line,) = until(lambda: supervisor.events("mended bookkeeping that kept jobs from starting"))
+    assert (line["level"], line["kind"], line["group"]) == ("warning", "unreachable", "lost")
