@@ -45,7 +45,7 @@ def concerning(session: Session, jobs: Sequence[int]) -> list[Row]:
 def tell_more(session: Session, rows: Sequence[Row], now: float) -> bool:
     """One piece of what is `listed`. Returns False if other transactions hold all of these parents."""
     ids, jobs = list({row[0] for row in rows}), "SELECT id, state FROM walq_jobs WHERE id IN :ids"
-    states = dict(session.rows(f"{jobs} ORDER BY id FOR UPDATE /* NO KEY */ SKIP LOCKED", ids=ids))
+    states: dict[int, str] = dict(session.rows(f"{jobs} ORDER BY id FOR UPDATE /* NO KEY */ SKIP LOCKED", ids=ids))
     busy = {job for job, _ in session.rows(jobs, ids=ids)} - states.keys()
     # A parent's furthest row goes first, so that guests which keep listing it cannot keep it at the start.
     furthest = {parent: after for parent, after, _ in sorted(rows, key=lambda row: row[1]) if parent not in busy}
@@ -61,7 +61,7 @@ def tell_more(session: Session, rows: Sequence[Row], now: float) -> bool:
             after=after,
         )
         gone = {parent: state for parent, state in taken if state is not None}
-        if ended := {parent for parent, _ in taken if parent in gone or states.get(parent) in FINISHED}:
+        if ended := {parent for parent, _ in taken if parent in gone or states.get(parent, "") in FINISHED}:
             tell_some(session, list(ended), after, gone, now, tallies)
     tallies.write(session)
     return bool(alike)

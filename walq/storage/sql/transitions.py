@@ -73,8 +73,8 @@ def tell_dependents(
     """
     if not (parents and _may_have_dependents(session, parents)):
         return False
-    gone = dict(session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids", ids=parents)) if deleting else {}
-    return tell_some(session, parents, 0, gone, now, tallies)
+    gone = session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids", ids=parents) if deleting else []
+    return tell_some(session, parents, 0, dict(gone), now, tallies)
 
 
 def tell_some(
