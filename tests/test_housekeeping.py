@@ -283,7 +283,7 @@ def test_a_park_that_missed_its_resume_is_found_and_opened(rig):
     rig.storage.set_paused("task", "b", True)
     job_id = rig.add("b")
     assert (rig.claim(), rig.claim(), rig.storage.breaches(9)) == ([], [], [])
-    run(rig, "DELETE FROM walq_pauses")
+    run(rig, "UPDATE walq_pauses SET name = 'another'")  # To delete it would fire the server's trigger.
     assert rig.claim() == []
     assert rig.storage.breaches(9) == sweep(rig) == [Breach("closed", "default", task="b")]
     assert (rig.storage.breaches(9), rig.drain()) == ([], [job_id])

@@ -114,7 +114,7 @@ def fan_out(project, dependents, **options):
 
 
 def test_very_many_dependents_are_each_freed_once_though_keepers_are_killed_on_the_way(project):
-    project.write(JOBS, QUIET)
+    project.write(JOBS).drain()
     client, other = project.client, project.task("ping").using(delay="1h").enqueue()
     parent = project.task("part").using(delay="1h").enqueue(n=0)
     held = client.enqueue_many([project.task("ping").using(after=[parent, other]).prepare()] * 2000)
@@ -166,11 +166,11 @@ def test_a_drain_in_process_waits_for_them_too(client):
 
 
 def test_a_keeper_that_starts_mends_a_group_that_no_claim_could_reach(project):
-    project.write(JOBS)
+    project.write(JOBS).drain()  # Publishes the task, so that its job joins the group at once.
     job, storage = project.task("ping").using(group="lost").enqueue(), project.client.storage
     storage.groups(None, None, 1)  # Applies the arrival.
     with storage.database.write() as session:
-        session.run("DELETE FROM walq_groups")
+        assert session.run("DELETE FROM walq_groups")
     supervisor = project.start()
     job.wait(30)
     (line,) = until(lambda: supervisor.events("mended bookkeeping that kept jobs from starting"))
