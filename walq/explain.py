@@ -16,7 +16,6 @@ from .storage.records import (
     FINISHED,
     STOPS_AT_FAILURE,
     WAITING,
-    GroupRecord,
     JobRecord,
     Selection,
     State,
@@ -76,14 +75,6 @@ def read_workers(storage: Storage) -> list[WorkerView]:
         times = (to_datetime(info.started_at), to_datetime(worker.seen_at))
         views.append(WorkerView(*place, state, jobs, info.unmet, *times))
     return sorted(views, key=lambda view: (view.host, view.pool, view.pid))
-
-
-def stopped_groups(storage: Storage) -> list[GroupRecord]:
-    """Every ordered group whose head has failed or expired. Storage lists them first."""
-    limit = 1
-    while len(stopped := [group for group in storage.groups(None, None, limit) if group.stopped]) == limit:
-        limit *= 32
-    return stopped
 
 
 def how_to_go_on(head: object) -> str:

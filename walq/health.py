@@ -16,7 +16,7 @@ from .client import Client
 from .config import Config, load_config
 from .default import config_path
 from .errors import ConfigError, WalqError
-from .explain import how_to_go_on, live_workers, stopped_groups, why_waiting
+from .explain import how_to_go_on, live_workers, why_waiting
 from .schedules import unpack
 from .storage import Settings, open_storage, url_scheme
 from .storage.protocol import CLOCK_STEP
@@ -30,6 +30,12 @@ _MIB = 1024 * 1024
 _LARGE_WAL = 64 * _MIB
 _LOW_SPACE, _NO_SPACE = 256 * _MIB, 4 * _MIB
 _GROUPS_NAMED = 5
+_BREACHES = {
+    "unreachable": "no claim would come to job {0.job}",
+    "full": "the group {0.group!r} is taken for full, and is not",
+    "headless": "no job of the ordered group {0.group!r} may go first",
+    "closed": "jobs of {0.task!r} are set aside for no reason",
+}
 
 
 class Status(StrEnum):
@@ -82,7 +88,13 @@ def queue_checks(client: Client) -> list[Check]:
     """Whether work is getting done. There are none for a database that does not open."""
     if _run("database", lambda: _database(client)).status != Status.OK:
         return []
-    checks = {"workers": _workers, "queues": _queues, "groups": _groups, "schedules": _schedules}
+    checks = {
+        "workers": _workers,
+        "queues": _queues,
+        "groups": _groups,
+        "admission": _admission,
+        "schedules": _schedules,
+    }
     return [_run(name, partial(check, client)) for name, check in checks.items()]
 
 
@@ -218,7 +230,7 @@ def _queues(client: Client) -> _Finding:
 
 
 def _groups(client: Client) -> _Finding:
-    if not (stopped := stopped_groups(client.storage)):
+    if not (stopped := client.storage.stopped_groups()):
         return Status.OK, "no ordered group is stopped"
     named = [
         f"{group.name!r} in the queue {group.queue!r} is stopped at job {group.head}, with {group.pending:,} pending"
@@ -228,6 +240,14 @@ def _groups(client: Client) -> _Finding:
         named.append(f"so are {more:,} more")
     cure = how_to_go_on(stopped[0].head if len(stopped) == 1 else "ID")
     return Status.WARNING, f"{'; '.join(named)}; such a job has failed or expired, so {cure}"
+
+
+def _admission(client: Client) -> _Finding:
+    if not (breaches := client.storage.breaches(_GROUPS_NAMED)):
+        return Status.OK, "claims can reach every job that may start"
+    found = [f"in the queue {b.queue!r}, {_BREACHES[b.kind].format(b)}" for b in breaches]
+    cure = "a keeper mends this within ten minutes, and at once when walq-supervise is restarted"
+    return Status.FAILED, f"{'; '.join(found)}; {cure}"
 
 
 def _schedules(client: Client) -> _Finding:

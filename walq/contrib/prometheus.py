@@ -9,7 +9,6 @@ from ..catalog import Definition
 from ..client import Client
 from ..default import get_client
 from ..errors import WalqError
-from ..explain import stopped_groups
 from ..extras import require
 from ..logs import Trouble
 from ..storage import Storage
@@ -65,7 +64,7 @@ def _read(storage: Storage) -> _Reading:
     # With no keeper left to expire them, the workers of a dead tree stay registered.
     living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
     tasks = [Definition.read(stored) for stored in storage.catalog().values()]
-    return _Reading(now, counts, tallies, living, storage.paused(), tasks, stopped_groups(storage))
+    return _Reading(now, counts, tallies, living, storage.paused(), tasks, storage.stopped_groups())
 
 
 def _up(up: bool) -> Metric:

@@ -7,7 +7,6 @@ from starlette.requests import Request
 
 from .. import reports
 from ..client import Client
-from ..explain import stopped_groups
 from ..storage.records import GroupRecord
 from ..storage.sql.reading import shape
 from .cache import Cache
@@ -47,7 +46,7 @@ class Figures:
         return self.cache.get("groups", lambda: self.storage.groups(None, None, MOST_GROUPS))
 
     def stopped_groups(self) -> list[GroupRecord]:
-        return self.cache.get("stopped", lambda: stopped_groups(self.storage))
+        return self.cache.get("stopped", self.storage.stopped_groups)
 
     def _read_causes(self) -> list[Cause]:
         return [

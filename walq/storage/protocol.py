@@ -183,7 +183,10 @@ class Storage(Protocol):
     def counts(self) -> list[Count]: ...
 
     def groups(self, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
-        """Groups that are stopped, have running jobs, or have pending ones, in that order."""
+        """Groups that are stopped, have running jobs, have pending ones, or are ordered, in that order."""
+
+    def stopped_groups(self) -> list[GroupRecord]:
+        """The ordered groups whose head has failed or expired."""
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
         """Failed jobs counted by task and latest cause, numbers and UUIDs aside, the commonest first."""

@@ -138,6 +138,8 @@ class Request(Struct):
     limit: int = 1
     width: int = 1
     budget: float = 0.0
+    latest_start: float = float("inf")
+    """The most of the budget that may come before any one job."""
     queues: Sequence[str] = ()
     """The queues to serve; none means all."""
     strict: bool = False
@@ -147,6 +149,8 @@ class Request(Struct):
     """If given, the turns start here instead."""
     serial: bool = False
     """The jobs will run one after another, so those of one group need only one of its slots."""
+    pass_on: bool = True
+    """Wake others for a long backlog. A worker that has just done so need not again."""
     idle_peers: int = 0
     """Workers to leave a fair share for."""
     rates: Mapping[str, tuple[Rate, str]] = {}

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 BUDGET = 0.005
-MOST_BUDGET = 0.03
+MOST_BUDGET = 0.045
+_LATEST_START = 0.033
 START_SOON = 0.04
 """A job that waits behind others starts this soon after its claim, or goes back."""
 START_AT_ONCE = 1.0
@@ -35,6 +36,7 @@ FENCE = 0.75
 """The part of a lease after which a host that may be cut off stops its jobs."""
 
 _RATE_SLACK = 0.05
+_PASS_ON_AGAIN = 0.25
 _JOB_OVERHEAD = 2e-6
 _COMMIT_COST = 3e-4
 _STREAK = 0.001
@@ -61,7 +63,7 @@ class Claims:
         self._last_queue = self._first_queue = ""
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
-        self._collect_at = 0.0
+        self._collect_at = self._pass_on_at = 0.0
         self.pacing = Pacing(self._slot, engine.peers)
         self.unsynced = False
         self.must_sync = False
@@ -112,18 +114,24 @@ class Claims:
         batches = engine.deployment.batches
         barred = engine.conditions.barred() | {task for task, b in batches.items() if b.size > self._slot.room}
         limit = min(max(self._limit, width), MAX_CLAIM, self._slot.room, engine.jobs_left())
+        idle_peers = sum(peer.idle for peer in engine.peers())
+        # On a server, each wake-up costs every host a look.
+        if pass_on := bool(idle_peers or self.last.emptied or not self.last.jobs or clock() > self._pass_on_at):
+            self._pass_on_at = clock() + _PASS_ON_AGAIN
         return Request(
             token=self._tokens.getrandbits(62) + 1,
             costs={task: cost for task, cost in self._costs.items() if task not in barred} if barred else self._costs,
             limit=limit,
             width=min(width, limit),
             budget=min(max(BUDGET, 5 * self._overhead), MOST_BUDGET) * pool.concurrency,
+            latest_start=_LATEST_START * pool.concurrency,
             queues=pool.queues,
             strict=pool.order == "strict",
             last_queue=self._last_queue,
             first_queue=self._first_queue,
             serial=pool.concurrency == 1,
-            idle_peers=sum(peer.idle for peer in engine.peers()),
+            pass_on=pass_on or not self._storage.remote,
+            idle_peers=idle_peers,
             rates=engine.deployment.rates,
             start_within=self._rate_slack,
             batches={task: Batch(b.size, 0.0) for task, b in batches.items()} if engine.draining else batches,

@@ -46,6 +46,9 @@ class PostgresClaims:
     def take(self, take: Take) -> None:
         self._defer("SELECT walq_take({})", _encode(take))
 
+    def refund(self, refunds: Sequence[tuple[int, str, int]]) -> None:
+        self._defer("SELECT walq_refund({})", _encode(refunds))
+
     def lock_rates(self, keys: Sequence[str]) -> None:
         self._defer("SELECT walq_lock_rates(ARRAY(SELECT json_array_elements_text({})))", _encode(keys))
 

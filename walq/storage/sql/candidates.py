@@ -182,6 +182,9 @@ class ClaimStatements(Protocol):
     def take(self, take: Take) -> None:
         """The last change of its transaction, whose commit raises Deadlock if a rate has no room after all."""
 
+    def refund(self, refunds: Sequence[tuple[int, str, int]]) -> None:
+        """Take starts, given as (token, key, number), out of the ledger. Like `take`, it should come last."""
+
     def lock_rates(self, keys: Sequence[str]) -> None:
         """Become the only one to change these keys' starts. Callers wait for no other lock after this."""
 

@@ -144,7 +144,7 @@ class Choice:
     def _take_turns(self, lines: Sequence[Line], limit: int, width: int) -> None:
         request, ledger, jobs = self._request, self._ledger, self.jobs
         costs, rates, batches = request.costs, request.rates, {} if self._batch_size else request.batches
-        budget, room = request.budget, _LARGE_BYTES_PER_CLAIM
+        budget, least_left, room = request.budget, request.budget - request.latest_start, _LARGE_BYTES_PER_CLAIM
         turns = deque((line, line.jobs(ledger.allows if ledger.in_use else None)) for line in lines)
         while turns:
             line, rest = turns[0]
@@ -163,10 +163,11 @@ class Choice:
                     if self.next_queue is None and not (job.frees_key and line.taken):
                         self.next_queue = job.queue
                 continue
+            late = budget < least_left
             budget -= costs[job.task]
             if job.size and not self._batch_size:
                 room -= job.size
-            if count and (room < 0 or (budget < 0 and count >= width)):
+            if count and (room < 0 or ((budget < 0 or late) and count >= width)):
                 self.filled = True
                 return
             if job.task in rates:

@@ -16,6 +16,7 @@ from .rates import Ledger, Usage
 
 _MOST_READ = 2000
 _QUEUES, _MOST_QUEUES = 8, 128
+_JOBS_PER_QUEUE = 8
 _PARKS = 32
 _PEEK = 16
 _MOST_LOOKS = 32
@@ -59,7 +60,11 @@ class Claim:
         queues = request.queues if request.strict else sorted(request.queues, key=lambda name: (name < start, name))
         size = request.batches[batch.task].size if batch else 0
         jobs = size + 1 if batch else 2 if self._peeking else request.limit + 1
-        most_queues = 1 if request.strict or self._peeking else min(request.limit, self._memory.queues) * depth
+        # Each queue costs as much to read as many jobs, so a serial worker's small claims take the queues in turn.
+        most_queues = min(
+            1 + request.limit // _JOBS_PER_QUEUE if request.serial else request.limit, self._memory.queues
+        )
+        most_queues = 1 if request.strict or self._peeking else most_queues * depth
         return Scan(
             worker=self._worker,
             now=now,
@@ -255,7 +260,8 @@ class Claim:
         left |= {line.backlog.queue for line in lines if line.backlog.edges}
         if found.next_queue is not None:
             left.add(found.next_queue)
-        session.rings |= left
+        deep = {line.backlog.queue for line in lines if len(line.backlog.jobs) > self._request.limit or line.cut}
+        session.rings |= left if self._request.pass_on or not deep else set()
         result.more, result.emptied = bool(left) and not choice.filled, not left
         all_served = all(line.taken or not line.backlog.jobs for line in lines)
         result.next_queue = choice.next_queue or (found.next_queue if all_served else None)

@@ -49,8 +49,16 @@ def _records(session: Session, queue: str, names: list[str]) -> Iterator[GroupRe
 
 
 def listed(session: Session, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
+    return _described(session, _names(session, queue, name, limit))
+
+
+def stopped(session: Session) -> list[GroupRecord]:
+    return _described(session, session.rows(f"SELECT queue, group_name FROM {_STOPPED} ORDER BY 1, 2"))
+
+
+def _described(session: Session, groups: list[Row]) -> list[GroupRecord]:
     by_queue: defaultdict[str, list[str]] = defaultdict(list)
-    for its_queue, its_name in _names(session, queue, name, limit):
-        by_queue[its_queue].append(its_name)
+    for queue, name in groups:
+        by_queue[queue].append(name)
     records = [record for its_queue, names in by_queue.items() for record in _records(session, its_queue, names)]
     return sorted(records, key=lambda group: (not group.stopped, -group.running, group.queue, group.name))

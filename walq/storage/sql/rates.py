@@ -8,7 +8,7 @@ A job that goes back unstarted gets its start refunded.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import msgspec
+from msgspec.json import decode
 
 from ...units import Rate
 from ..protocol import CLOCK_STEP
@@ -114,21 +114,10 @@ def refund(session: Session, unstarted: Sequence[tuple[int, int]]) -> None:
     """Give back the starts of jobs, given as (id, token), that were claimed and never began."""
     claims, tokens = set(unstarted), list({token for _, token in unstarted})
     entries = session.rows("SELECT token, rate_key, jobs FROM walq_starts WHERE token IN :tokens", tokens=tokens)
-    if not entries:
-        return
-    session.claims.lock_rates([key for _, key, _ in entries])
-    entry = "token = :token AND rate_key || '' = :key"
-    for token, key, jobs in entries:
-        if not (starts := sum((job, token) in claims for job in msgspec.json.decode(jobs))):
-            continue
-        which = {"token": token, "key": key, "starts": starts}
-        for at, total in session.rows(
-            f"UPDATE walq_starts SET starts = starts - :starts WHERE {entry} RETURNING at, total", **which
-        ):
-            later = "rate_key = :key AND at >= :at AND total >= :total"
-            session.run(f"UPDATE walq_starts SET total = total - :starts WHERE {later}", at=at, total=total, **which)
-        session.run(f"DELETE FROM walq_starts WHERE {entry} AND starts = 0", **which)
-    parking.reopen_for(session, [job for job, _ in unstarted])
+    counted = [(token, key, sum((job, token) in claims for job in decode(jobs))) for token, key, jobs in entries]
+    if refunds := [refund for refund in counted if refund[2]]:
+        parking.reopen_for(session, [job for job, _ in unstarted])
+        session.claims.refund(refunds)
 
 
 def compact(session: Session, now: float) -> None:

@@ -11,7 +11,9 @@ from .transitions import STEP
 
 _WHEN = "coalesce(finished_at, due)"
 _UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS c
-    WHERE e.parent = j.id {} AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))"""
+    WHERE e.parent = j.id {} AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))
+    AND NOT (j.ordered = 1 AND j.state || '' IN ('failed', 'expired'))"""
+"""Deleting a job that stops its ordered group would let the group go on, which only its owner may decide."""
 _AT_ONCE = -math.inf
 _FORGET = 600.0
 """All queues are searched this often, for jobs that were tallied long before their commit."""

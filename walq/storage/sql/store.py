@@ -169,6 +169,10 @@ class SqlStorage:
         with self._db.read() as session:
             return groups.listed(session, queue, name, limit)
 
+    def stopped_groups(self) -> list[r.GroupRecord]:
+        with self._db.read() as session:
+            return groups.stopped(session)
+
     def _admit_all(self) -> None:
         """Apply the arrivals that a server has stored, if no claim has."""
         with self._db.read() as session:

@@ -104,12 +104,14 @@ def move_log(session: Session, rows: list[Row], sums: Sums) -> None:
 def compact(session: Session, now: float) -> None:
     """Merge old minutes into quarter hours, and old quarter hours into the period that starts at zero."""
     merged: Sums = {}
-    for at, *entry in session.rows(
-        f"""DELETE FROM walq_tallies WHERE at > 0 AND at < :minutes
-        AND (at < :quarters OR at <> at / {_QUARTER} * {_QUARTER})
-        RETURNING at, queue, task, outcome, bucket, runs, ran, waited""",
+    for (at,) in session.rows(
+        """WITH RECURSIVE t (at) AS (
+            SELECT min(at) FROM walq_tallies WHERE at > 0
+            UNION ALL SELECT (SELECT min(at) FROM walq_tallies WHERE at > t.at) FROM t WHERE t.at < :minutes
+        ) SELECT at FROM t WHERE at < :minutes""",
         minutes=int(now - _KEEP_MINUTES),
-        quarters=int(now - _KEEP_QUARTERS),
     ):
-        _add(merged, 0 if at < now - _KEEP_QUARTERS else at - at % _QUARTER, [tuple(entry)])
+        if (period := 0 if at < now - _KEEP_QUARTERS else at - at % _QUARTER) != at:
+            old = "DELETE FROM walq_tallies WHERE at = :at RETURNING queue, task, outcome, bucket, runs, ran, waited"
+            _add(merged, period, session.rows(old, at=at))
     _store(session, merged)

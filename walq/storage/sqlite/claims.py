@@ -107,6 +107,19 @@ class SqliteClaims:
     def admit(self) -> bool:
         return False
 
+    def refund(self, refunds: Sequence[tuple[int, str, int]]) -> None:
+        session, entry = self._session, "token = :token AND rate_key || '' = :key"
+        for token, key, starts in refunds:
+            which = {"token": token, "key": key, "starts": starts}
+            for at, total in session.rows(
+                f"UPDATE walq_starts SET starts = starts - :starts WHERE {entry} RETURNING at, total", **which
+            ):
+                later = "rate_key = :key AND at >= :at AND total >= :total"
+                session.run(
+                    f"UPDATE walq_starts SET total = total - :starts WHERE {later}", at=at, total=total, **which
+                )
+            session.run(f"DELETE FROM walq_starts WHERE {entry} AND starts = 0", **which)
+
     def lock_rates(self, keys: Sequence[str]) -> None:
         """The write lock covers them."""
 

@@ -622,6 +622,23 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION walq_refund(refunds jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    r record;
+    entry record;
+BEGIN
+    PERFORM walq_lock_rates(ARRAY(SELECT each->>1 FROM jsonb_array_elements(refunds) AS each));
+    FOR r IN SELECT (each->>0)::bigint AS claim, each->>1 AS key, (each->>2)::integer AS starts
+        FROM jsonb_array_elements(refunds) AS each
+    LOOP
+        UPDATE walq_starts SET starts = starts - r.starts WHERE token = r.claim AND rate_key || '' = r.key
+        RETURNING at, total INTO entry;
+        UPDATE walq_starts SET total = total - r.starts WHERE rate_key = r.key AND at >= entry.at AND total >= entry.total;
+        DELETE FROM walq_starts WHERE token = r.claim AND rate_key || '' = r.key AND starts = 0;
+    END LOOP;
+END
+$$;
+
 CREATE FUNCTION walq_refresh(refreshes jsonb) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     r jsonb;
