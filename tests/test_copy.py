@@ -23,6 +23,9 @@ def echo(text: str) -> str:
     note("echoed", text=text[:9])
     return text
 
+@walq.task
+def resting(): ...
+
 @walq.task(max_attempts=2, backoff=walq.Backoff(base=0))
 def fail():
     raise ValueError("tab\\t, backslash \\\\N and \\N{SNOWMAN}")
@@ -71,8 +74,9 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
         echo.using(group=group, delay="1h", ttl="1h").enqueue(text="later")
     failed = source.task("fail").enqueue()
     enqueue_range(source, "quick", range(30))
-    client.pause(task="jobs.unknown")
-    source.task("unknown").using(group="parked").enqueue()
+    client.pause(task="jobs.resting")
+    source.task("resting").using(group="parked").enqueue()
+    source.task("unknown").enqueue()
     source.drain()
     source.task("hold").enqueue()
     supervisor = source.start()
@@ -91,7 +95,7 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
     before = contents(source)
     assert [table for table, rows in before.items() if not rows] == []
 
-    assert "copied 2,140 jobs" in run(source.folder, "copy", source.config, dest.database).stdout
+    assert "copied 2,141 jobs" in run(source.folder, "copy", source.config, dest.database).stdout
 
     assert contents(dest) == before == contents(source)
     assert dest.task("echo").using(unique="once").enqueue(text="twin").id == unique.id
@@ -132,6 +136,7 @@ def test_an_unknown_table_or_column_is_never_dropped_silently(ends):
 
 def test_groups_keep_their_turns_and_arrivals_are_not_left_behind(ends):
     source, dest = ends
+    source.drain()  # Publishes the task.
     echo = source.task("echo")
     for group in "cab":
         echo.using(group=group).enqueue(text=group)

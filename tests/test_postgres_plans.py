@@ -33,6 +33,7 @@ KINDS = {
     "unpublished task": f"'pending', 'default', 'unpublished', '', '', 1, {UNPLACED}",
 }
 MOST_PAGES, MOST_ROWS = 300, 1000
+SWEEP = 4500, 3000
 
 
 def add_jobs(url, kind, count):
@@ -82,7 +83,10 @@ def wasteful(log):
         )
         if re.search(r"walq_[a-z_]+\(|OFFSET \$", entry["Query Text"]):
             continue  # A function is logged by its parts. The second is retention, counting up to its limit.
-        if pages > MOST_PAGES or rows > MOST_ROWS:
+        # The keeper's check of admission goes through the groups and parks on purpose, a page of 200 at a time.
+        sweeping = re.search(r"RECURSIVE s \(id, n\)|, park\) > \(|queue\) > \(", entry["Query Text"])
+        most_pages, most_rows = SWEEP if sweeping else (MOST_PAGES, MOST_ROWS)
+        if pages > most_pages or rows > most_rows:
             indexes = [step.get("Index Name", step["Node Type"]) for step in steps if "Scan" in step["Node Type"]]
             found[" ".join(entry["Query Text"].split())] = (pages, rows, indexes)
     assert count > 100

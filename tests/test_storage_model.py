@@ -365,6 +365,7 @@ class Machine(RuleBasedStateMachine):
             pass
         # A failed or expired dependent may yet be retried, and read its parents then.
         needed = {p for j in self.jobs_except("completed", "cancelled") for p in j.parents}
+        needed |= {j for j in self.model.having("failed", "expired") if j.group == "strict"}
         newer = Counter()
         for j in sorted(self.model.having(state), key=lambda j: (j.finished_at, j.id), reverse=True):
             too_old = age is not None and j.finished_at < self.clock.now - age

@@ -116,3 +116,18 @@ def test_many_of_them_never_pass_their_groups_limit_under_a_supervisor(project):
     stats = project.client.stats()
     assert (stats["completed"], stats["cancelled"], stats["failed"]) == (700, 700, 0)
     assert sorted(line["n"] for line in project.ledger("ran")) == list(range(700))
+
+
+def test_no_worker_starts_a_later_job_of_an_ordered_group_while_they_are_being_placed(project):
+    project.write(
+        """
+        @walq.task(group="g", ordered=True)
+        def deliver(n: int):
+            note("ran", n=n)
+        """,
+        'processes = 3\n[log]\nlevel = "warning"',
+    )
+    project.client.enqueue_many(project.task("deliver").prepare(n=n) for n in range(150))
+    project.python("jobs.deliver.enqueue(150)")
+    project.drain()
+    assert [line["n"] for line in project.ledger("ran")] == list(range(151))

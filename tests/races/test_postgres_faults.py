@@ -127,8 +127,16 @@ def test_a_host_that_is_cut_off_stops_its_jobs_before_others_take_them_and_later
 
 @pytest.mark.parametrize("message", IN_PIPELINE)
 def test_a_host_that_is_cut_off_in_the_middle_of_a_pipeline_loses_its_locks(direct, proxy, message):
-    project = direct.write(BASIC, 'processes = 1\nlease = "2s"')
-    cut_off = start_behind(proxy, project, 'processes = 1\nlease = "2s"')
+    # Failures that end together are recorded in a pipeline.
+    jobs = """
+    @walq.task(max_attempts=2, backoff=walq.Backoff(base=0))
+    async def quick(n: int) -> int:
+        assert walq.current_job().attempt == 2
+        return n * n
+    """
+    config = 'processes = 1\nconcurrency = 20\nlease = "2s"'
+    project = direct.write(jobs, config)
+    cut_off = start_behind(proxy, project, config)
     with psycopg.connect(project.database) as application, application.pipeline():
         (backend,) = application.execute("SELECT pg_backend_pid() FROM walq_meta LIMIT 1").fetchone()
         proxy.stall_after = IN_PIPELINE[message]

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from ..errors import StorageError
 from ..units import Rate
 
 
@@ -237,6 +238,8 @@ class Exchange(Struct):
     """The worker's lease has expired, so it was given nothing."""
     unfinished: bool = False
     """Nothing was given, but there are still jobs to set aside, and behind them may be some to give."""
+    error: StorageError | None = None
+    """The report is recorded, and then the claim failed. It may have committed unseen."""
     more: bool = False
     """A larger request might have been given more."""
     emptied: bool = False

@@ -36,6 +36,7 @@ FENCE = 0.75
 """The part of a lease after which a host that may be cut off stops its jobs."""
 
 _RATE_SLACK = 0.05
+_SYNC_AGAIN = 0.25
 _PASS_ON_AGAIN = 0.25
 _JOB_OVERHEAD = 2e-6
 _COMMIT_COST = 3e-4
@@ -81,7 +82,7 @@ class Claims:
             if run.started:
                 self._failures.append(run)
                 self._learn(job.task, run.finished - run.started + _COMMIT_COST)
-            elif run.start_by == self._promised and not self._engine.stopping:
+            elif 0 < run.start_by == self._promised and not self._engine.stopping:
                 self._promised = 0.0
                 self._rate_slack = min(self._rate_slack * 2, 5.0)
             return
@@ -139,7 +140,7 @@ class Claims:
         )
 
     def exchange(self, request: Request | None, patience: float) -> list[Run] | None:
-        """The runs to start, or None if storage could not be reached and nothing is known to have changed."""
+        """The runs to start, or None if storage failed. What it did not record stays in the report."""
         if self._failures or self._busy.failures:
             self._collect_garbage()
         slot, began = self._slot, clock()
@@ -150,12 +151,7 @@ class Claims:
             self._engine.refuse(error)
             return None
         except (StorageError, ExceptionGroup) as error:
-            if isinstance(error, DatabaseBusy):
-                self._busy.failed(error)
-            else:
-                self._broken.failed(error)
-                if request:
-                    self.report.abandoned.append(request.token)
+            self._failed(error, request)
             return None
         finally:
             slot.exchanging = False
@@ -170,6 +166,9 @@ class Claims:
         for run in failures:
             assert run.outcome is not None
             announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
+        if result.error:
+            self._failed(result.error, request)
+            return None
         if request and not self._engine.draining:
             self.pacing.claimed(len(result.jobs), result.emptied)
         if request and result.jobs:
@@ -177,6 +176,14 @@ class Claims:
         if request and result.retry_at is None and not result.suspect_next and not result.evicted:
             slot.drained_at = began
         return []
+
+    def _failed(self, error: Exception, request: Request | None) -> None:
+        if isinstance(error, DatabaseBusy):
+            self._busy.failed(error)
+            return
+        self._broken.failed(error)
+        if request:
+            self.report.abandoned.append(request.token)
 
     def _collect_garbage(self) -> None:
         """A sqlite3 connection that a handler dropped in mid-transaction keeps its locks until it is collected."""
@@ -191,8 +198,18 @@ class Claims:
             try:
                 self._storage.sync()
             except StorageError as error:
+                self.unsynced = True
                 self._broken.failed(error)
             self._overhead += 0.2 * min(clock() - began, 2 * MOST_BUDGET)
+
+    def hold_back_if_unsynced(self, runs: list[Run]) -> float:
+        """After a sync that failed, jobs of ordered groups must go back. Returns how long to wait before that."""
+        if not (self.must_sync and self.unsynced):
+            return 0.0
+        for run in runs:
+            for member in run.members or (run,):
+                member.start_by = 0.0
+        return _SYNC_AGAIN
 
     def pause(self) -> float:
         """How long to wait after an exchange that failed."""

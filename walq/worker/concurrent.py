@@ -92,6 +92,8 @@ class Dispatcher:
             return True
         if runs and claims.must_sync:
             await self._loop.run_in_executor(self._helper, claims.sync)
+            if pause := claims.hold_back_if_unsynced(runs):
+                await asyncio.sleep(pause)
         if runs:
             self._alone = bool(runs[0]._job.suspect)
             self._held += len(runs)

@@ -26,6 +26,8 @@ def work(engine: Engine) -> None:
             continue
         claims.sync()
         if runs:
+            if pause := claims.hold_back_if_unsynced(runs):
+                engine.waker.sleep(pause)
             _run_all(engine, runs)
             if pause := claims.pacing.pause():
                 engine.waker.sleep(pause)

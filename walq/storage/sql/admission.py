@@ -32,6 +32,7 @@ UNPLACED = -2
 """The park of a job that waits for its task's options. See `placing`."""
 
 PENDING = "walq_jobs AS j INDEXED BY walq_waiting WHERE j.state = 'pending'"
+TO_PLACE = f"walq_jobs INDEXED BY walq_unplaced WHERE park = {UNPLACED} AND finished_at IS NULL"
 RUNNING_IN_GROUPS = "walq_jobs AS r INDEXED BY walq_slots WHERE r.group_name <> '' AND r.state = 'running'"
 IN_ORDER = """walq_jobs AS j INDEXED BY walq_ordered
     WHERE ordered > 0 AND (finished_at IS NULL OR (ordered = 1 AND (state = 'failed' OR state = 'expired')))"""

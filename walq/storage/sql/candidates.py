@@ -116,6 +116,7 @@ class Found(Struct, array_like=True):
     next_queue: str | None
     """The first queue that has something to give and was not read."""
     more_arrivals: bool
+    any_unplaced: bool
     paused_tasks: list[str]
     """Up to `most_pauses` of them."""
     backlogs: list[Backlog] = []

@@ -145,7 +145,11 @@ class Choice:
         request, ledger, jobs = self._request, self._ledger, self.jobs
         costs, rates, batches = request.costs, request.rates, {} if self._batch_size else request.batches
         budget, least_left, room = request.budget, request.budget - request.latest_start, _LARGE_BYTES_PER_CLAIM
-        turns = deque((line, line.jobs(ledger.allows if ledger.in_use else None)) for line in lines)
+
+        def may_start(job: Claimed) -> bool:
+            return job.task in batches or ledger.allows(job)  # A batch meets its rate in the look that reads it.
+
+        turns = deque((line, line.jobs(may_start if ledger.in_use else None)) for line in lines)
         while turns:
             line, rest = turns[0]
             if (job := next(rest, None)) is None:

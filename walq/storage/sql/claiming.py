@@ -7,7 +7,7 @@ another transaction, so that no lock is held for long and none is awaited while 
 from collections import defaultdict
 
 from ..records import Claimed, Exchange, Request
-from . import parking
+from . import parking, placing
 from .admission import as_json, park_of
 from .candidates import Backlog, Found, Park, Refresh, Scan, Take
 from .choosing import Choice, Line
@@ -105,22 +105,23 @@ class Claim:
         ledger = Ledger(session, scan.now, request.rates)
         ledger.read_for(found.backlogs, self._memory.usage if session.remote else None)
         paused = self._paused_tasks(session, scan, found)
-        sifted = [self._sift(session, scan, backlog, paused, ledger, result) for backlog in found.backlogs]
+        early = self._too_early(session, scan, found, result) if found.any_unplaced else set()
+        sifted = [self._sift(session, scan, backlog, paused, early, ledger, result) for backlog in found.backlogs]
         lines = [line for line, _ in sifted]
         choice = Choice(lines, request, ledger, request.batches[scan.task].size if scan.task else 0)
         unread = any(line.cut for line in lines) or (found.next_queue is not None and not request.strict)
         if deeper := bool(choice.jobs) and (peeking or (choice.short and unread and self._depth < _DEEP_ENOUGH)):
             for line in lines:
                 line.taken = []
-        refreshes = [refresh for line, kept in sifted if (refresh := _refresh(line, kept)).names]
+        refreshes = [refresh for line, kept in sifted if (refresh := _groups_to_refresh(line, kept)).names]
         if choice.jobs and not deeper:
             self._take(session, scan, choice, refreshes, ledger, result)
             self._pass_on(session, found, lines, choice, result)
             self._memory.in_the_way, self._memory.batch_likely = self._cleared, choice.batch_next or bool(scan.task)
             return False
-        self._memory.in_the_way = self._cleared = self._cleared + (
-            session.claims.refresh(refreshes) if refreshes else 0
-        )
+        self._cleared += session.claims.refresh(refreshes) if refreshes else 0
+        if self._cleared or not choice.batch:
+            self._memory.in_the_way = self._cleared
         moved = bool(self._cleared) or len(self._skip_tasks) > skipped or found.more_arrivals
         result.suspect_next = choice.suspect_next
         if deeper:
@@ -145,8 +146,24 @@ class Claim:
             WHERE EXISTS (SELECT 1 FROM walq_pauses WHERE kind = 'task' AND name = t.value)"""
         return {name for (name,) in session.rows(sql, met=as_json(met))}
 
+    @staticmethod
+    def _too_early(session: Session, scan: Scan, found: Found, result: Exchange) -> set[int]:
+        """The heads of ordered groups that an older job may yet be placed before."""
+        heads = [job.id for backlog in found.backlogs for job in backlog.jobs if job.ordered]
+        if not heads or (first := placing.oldest(session)) is None or first > max(heads):
+            return set()
+        result.ask_again_at(scan.now + _BUSY_AGAIN)
+        return {head for head in heads if head > first}
+
     def _sift(
-        self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: Exchange
+        self,
+        session: Session,
+        scan: Scan,
+        backlog: Backlog,
+        paused: set[str],
+        early: set[int],
+        ledger: Ledger,
+        result: Exchange,
     ) -> tuple[Line, list[str]]:
         """Set aside what cannot start. Returns the line of the rest, and the groups of the jobs that were parked."""
         request = self._request
@@ -159,7 +176,7 @@ class Claim:
         barred = tasks if backlog.paused else {task for task in tasks if task in paused or task not in request.costs}
         batches = () if scan.task else request.batches
         parks: defaultdict[int, list[int]] = defaultdict(list)
-        aside, kept = set(), set()
+        aside, kept = set(early), set()
         if barred or ledger.any_spent or not tasks.isdisjoint(batches):
             for job in backlog.jobs:
                 if job.park in barred_parks:
@@ -271,7 +288,7 @@ class Claim:
             self._memory.queues = min(2 * queues, _MOST_QUEUES) if few else max(queues - 1, _QUEUES)
 
 
-def _refresh(line: Line, kept: list[str]) -> Refresh:
+def _groups_to_refresh(line: Line, kept: list[str]) -> Refresh:
     """The groups that were served, in the order of their last turns, and then those whose rows look out of date."""
     backlog = line.backlog
     if not backlog.names:

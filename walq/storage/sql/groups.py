@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..records import GroupRecord
-from .admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, as_json
+from .admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, UNPLACED, as_json
 from .database import Row, Session
 
 _STOPPED = """walq_jobs INDEXED BY walq_stopped
@@ -16,7 +16,8 @@ _FIGURES = f"""SELECT n.value,
     (SELECT group_limit FROM walq_groups WHERE name = n.value AND queue = :queue AND park = 0 AND limit_from > 0),
     (SELECT max(r.group_limit) FROM {RUNNING_IN_GROUPS} AND r.queue = :queue AND r.group_name = n.value),
     (SELECT count(DISTINCT r.slot) FROM {RUNNING_IN_GROUPS} AND r.queue = :queue AND r.group_name = n.value),
-    (SELECT count(*) FROM {PENDING} AND j.park = {HIDDEN} AND {_OF_GROUP}),
+    (SELECT count(*) FROM {PENDING} AND j.park = {HIDDEN} AND {_OF_GROUP})
+        + (SELECT count(*) FROM {PENDING} AND j.park = {UNPLACED} AND {_OF_GROUP}),
     (SELECT sum((SELECT count(*) FROM {_IN_PARK})) FROM walq_groups AS g
         WHERE g.name = n.value AND g.queue = :queue),
     (SELECT id FROM {IN_ORDER} AND {_OF_GROUP} ORDER BY coalesce(place, id) LIMIT 1),
@@ -31,7 +32,7 @@ def _names(session: Session, queue: str | None, name: str | None, limit: int) ->
         ("group_name", "1, 2", _STOPPED),
         ("group_name", "1, 2", RUNNING_IN_GROUPS),
         ("name", "2, 1", f"walq_groups AS g WHERE name <> '' AND EXISTS (SELECT 1 FROM {_IN_PARK})"),
-        ("group_name", "1, 2", f"{PENDING} AND j.park = {HIDDEN} AND group_name <> ''"),
+        *(("group_name", "1, 2", f"{PENDING} AND j.park = {park} AND group_name <> ''") for park in (HIDDEN, UNPLACED)),
         ("group_name", "1, 2", IN_ORDER),  # Those whose jobs are all scheduled or blocked still have a head to show.
     ]:
         tests = " AND queue = :queue" * (queue is not None) + f" AND {column} = :name" * (name is not None)

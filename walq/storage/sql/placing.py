@@ -4,30 +4,35 @@ from collections.abc import Mapping
 
 from ..records import Failure, JobRecord, NewJob, State
 from . import admission, inserting, reading
-from .admission import HIDDEN, UNPLACED
+from .admission import HIDDEN, TO_PLACE, UNPLACED
 from .database import Session
 from .settling import record_errors
 from .tallies import Tallies
 from .transitions import end_waiting, now_waiting, tell_dependents, waiting_state
 
-_UNPLACED = f"walq_jobs INDEXED BY walq_unplaced WHERE park = {UNPLACED} AND finished_at IS NULL"
 _STEP = 500
 
 
-def unplaced(session: Session) -> list[tuple[JobRecord, str]]:
-    """The oldest of those whose task is now published, each with its definition."""
-    published: dict[str, str] = dict(
-        session.rows(
-            f"""WITH RECURSIVE t (name) AS (
-                SELECT min(task) FROM {_UNPLACED}
-                UNION ALL SELECT (SELECT min(task) FROM {_UNPLACED} AND task > t.name) FROM t WHERE t.name IS NOT NULL
-            ) SELECT name, (SELECT d.definition FROM walq_tasks AS d WHERE d.name = t.name) FROM t"""
-        )
+def _first(session: Session, most: int) -> tuple[list[int], dict[str, str]]:
+    """The oldest of those whose task is now published, and the definitions."""
+    tasks = session.rows(
+        f"""WITH RECURSIVE t (name) AS (
+            SELECT min(task) FROM {TO_PLACE}
+            UNION ALL SELECT (SELECT min(task) FROM {TO_PLACE} AND task > t.name) FROM t WHERE t.name IS NOT NULL
+        ) SELECT name, (SELECT d.definition FROM walq_tasks AS d WHERE d.name = t.name) FROM t"""
     )
-    first = f"SELECT id FROM {_UNPLACED} AND task = :task ORDER BY task, id LIMIT {_STEP}"
-    ids = sorted(job_id for task, known in published.items() if known for (job_id,) in session.rows(first, task=task))[
-        :_STEP
-    ]
+    published = {task: definition for task, definition in tasks if definition}
+    first = f"SELECT id FROM {TO_PLACE} AND task = :task ORDER BY task, id LIMIT :most"
+    return sorted(job for task in published for (job,) in session.rows(first, task=task, most=most))[:most], published
+
+
+def oldest(session: Session) -> int | None:
+    """The first job that is about to be placed. It may belong before any later job of an ordered group."""
+    return min(_first(session, 1)[0], default=None)
+
+
+def unplaced(session: Session) -> list[tuple[JobRecord, str]]:
+    ids, published = _first(session, _STEP)
     jobs = reading.get(session, reading.within_bytes(session, ids)) if ids else []
     return [(job, published[job.task]) for job in jobs]
 

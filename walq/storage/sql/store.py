@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
-from ...errors import DatabaseBusy, LeaseLost
+from ...errors import DatabaseBusy, LeaseLost, StorageError
 from ...units import Rate
 from .. import records as r
 from ..protocol import Breach, Listener, Storage
@@ -218,9 +218,9 @@ class SqlStorage:
         while claim and claim.again:
             try:
                 self._record_and_look(worker, r.Report(), claim, result, patience)
-            except DatabaseBusy:  # The report is stored, and the caller must learn that.
-                result.jobs, result.unfinished = [], True
-                result.ask_again_at(self.now())
+            except StorageError as error:  # The report is stored, and the caller must learn that.
+                result.jobs, result.unfinished, result.error = [], True, error
+                result.ask_again_at(result.at)
                 break
         return result
 

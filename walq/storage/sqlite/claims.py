@@ -7,7 +7,7 @@ from itertools import starmap
 from ...options import UNLIMITED
 from ..records import Claimed
 from ..sql import admission
-from ..sql.admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, as_json
+from ..sql.admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, TO_PLACE, as_json
 from ..sql.candidates import Arrival, Backlog, Completion, Found, Park, Recorded, Refresh, Scan, Take
 from ..sql.database import Row, Session
 
@@ -26,9 +26,9 @@ _COMPLETE = """UPDATE walq_jobs SET state = 'completed', token = NULL, slot = NU
     unique_held = unique_while IS 'kept'"""
 _HEAD = f"(SELECT max(j.priority) FROM {PENDING} AND j.park = g.park AND j.queue = g.queue AND j.group_name = g.name)"
 
-_STATE = """SELECT (SELECT value FROM walq_meta WHERE name = 'version'),
+_STATE = f"""SELECT (SELECT value FROM walq_meta WHERE name = 'version'),
     (SELECT min(opens_at) FROM walq_parks INDEXED BY walq_parks_closed WHERE opens_at > 0),
-    EXISTS (SELECT 1 FROM walq_pauses WHERE kind = 'task')"""
+    EXISTS (SELECT 1 FROM walq_pauses WHERE kind = 'task'), (SELECT min(task) FROM {TO_PLACE}) IS NOT NULL"""
 _NEXT_QUEUE = f"""SELECT min(queue) FROM (
     SELECT min(j.queue) AS queue FROM {PENDING} AND j.park = 0 AND j.queue >= :start
     UNION ALL SELECT min(p.queue) FROM {_OPEN} AND p.queue >= :start)"""
@@ -161,10 +161,10 @@ class SqliteClaims:
 
     def _read(self, scan: Scan) -> Found:
         session = self._session
-        ((version, opens_at, any_paused),) = session.rows(_STATE)
+        ((version, opens_at, any_paused, any_unplaced),) = session.rows(_STATE)
         if opens_at is not None:
             opens_at = self._open_parks(scan, opens_at)
-        found = Found(version, False, opens_at, None, False, [])
+        found = Found(version, False, opens_at, None, False, any_unplaced, [])
         occupied: list[_Occupied] = []
         for each in self._occupied(scan):
             if len(occupied) == scan.most_queues:

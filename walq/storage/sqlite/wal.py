@@ -14,9 +14,9 @@ from .patience import patiently
 
 _SHARED_PAGES = 800
 """An application's own connections checkpoint by themselves at 1,000 pages, so a log that they write stays shorter."""
-_OWN_PAGES = 8000
+_OWN_PAGES = 3000
 """Claims write the same pages again and again, and a checkpoint copies each once."""
-_KEPT_PAGES = 10_000
+_KEPT_PAGES = 3700
 _MANY_ROWS = 100
 """A smaller commit checkpoints only near the end of the file as it is. That leaves long checkpoints to those who write
 much, and keeps the file from growing, which makes a sync far dearer."""

@@ -147,6 +147,17 @@ class LimitChecks:
         claims = [rig.claim(rates=RATES, batches={"a": Batch(2, 0)}) for _ in range(3)]
         assert claims == [ids[:2], ids[2:3], []]
 
+    @pytest.mark.parametrize("group", ["", "g"])
+    def test_a_batch_that_waits_for_its_rate_holds_up_no_other_job(self, rig: Rig, group: str) -> None:
+        asking: dict[str, Any] = {"rates": RATES, "batches": {"a": Batch(3, 0)}}
+        where: dict[str, Any] = {"group": group, "group_limit": UNLIMITED}
+        hot, cold = rig.add_many(40, batch=True, **where), rig.add(rate_key="cold", batch=True, **where)
+        unrated = rig.add("b", **where)
+        assert rig.drain(9, **asking) == [*hot[:3], cold, unrated]
+        assert rig.ask(9, **asking).retry_at == START + 10
+        rig.tick(10)
+        assert rig.drain(9, **asking) == hot[3:6]
+
     @pytest.mark.parametrize(("kind", "name"), [("queue", "q"), ("task", "b")])
     def test_a_pause_holds_its_jobs_and_no_others(self, rig: Rig, kind: str, name: str) -> None:
         held = [rig.add("b", queue="q", priority=2), rig.add("b", queue="q", priority=1, group="g")]

@@ -609,6 +609,7 @@ BEGIN
     END IF;
     described.args := json_build_array(recorded, false, coalesce(freed, '{}'), json_build_array(
         (SELECT value FROM walq_meta WHERE name = 'version'), evicted, opening, next_queue, more_arrivals,
+        (SELECT 1 FROM walq_jobs WHERE park = -2 AND finished_at IS NULL ORDER BY task, id LIMIT 1) IS NOT NULL,
         ARRAY(SELECT name FROM walq_pauses WHERE kind = 'task' ORDER BY name LIMIT (scan->>'most_pauses')::integer)));
     RETURN NEXT described;
 END
