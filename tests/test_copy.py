@@ -97,7 +97,9 @@ def test_everything_is_copied_and_work_goes_on_from_where_it_stopped(ends):
 
     assert "copied 2,141 jobs" in run(source.folder, "copy", source.config, dest.database).stdout
 
-    assert contents(dest) == before == contents(source)
+    assert contents(source) == before
+    # A copy from a server tells the dependents of listed parents at once, which here changes no job.
+    assert contents(dest) == before | ({"walq_rechecks": []} if "://" in source.database else {})
     assert dest.task("echo").using(unique="once").enqueue(text="twin").id == unique.id
     assert dest.task("echo").enqueue(text="new").id > deleted
     dest.client.delete(failed.id)

@@ -176,11 +176,11 @@ class Claimed(Struct, gc=False):
     ttl: float | None
     meta: str | None
     size: int | None
-    group: str = ""
     rate_key: str = ""
-    park: int = 0
     frees_key: int | None = None
     """Whether claiming it gives up a "waiting" unique key."""
+    park: int = 0
+    group: str = ""
     ordered: int = 0
 
 

@@ -32,8 +32,16 @@ _SETTLING = 1.5
 @cache
 def _insert_one(columns: tuple[str, ...], ring: bool, lazy: bool) -> str:
     insert = f"INSERT INTO walq_jobs ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)})"
+    if "park" in columns:
+        arrival = "SELECT queue, '', park, task, '', priority, id, 1 FROM job"
+        return f"""WITH job AS ({insert} RETURNING id, queue, park, task, priority)
+            INSERT INTO walq_admissions {arrival} RETURNING job{_at_commit(ring, lazy)}"""
+    return f"{insert} RETURNING id{_at_commit(ring, lazy)}"
+
+
+def _at_commit(ring: bool, lazy: bool) -> str:
     ringing = f", pg_notify('{CHANNEL}', :bell)" if ring else ""
-    return f"{insert} RETURNING id{ringing}" + (", set_config('synchronous_commit', 'off', true)" if lazy else "")
+    return ringing + (", set_config('synchronous_commit', 'off', true)" if lazy else "")
 
 
 def _met_read_only(error: BaseException) -> bool:

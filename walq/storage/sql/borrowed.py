@@ -23,7 +23,9 @@ class Borrowed(ABC):
     @abstractmethod
     def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]: ...
 
-    def insert_job(self, row: Mapping[str, Any]) -> int:
+    def insert_job(self, row: Mapping[str, Any]) -> int | None:
+        if "park" in row:
+            return None
         with self.write() as session:
             session.rings.add(bell_for(row))
             same = dict(row)

@@ -118,8 +118,11 @@ class Database(Protocol):
     def lend(self, patience: float = PATIENCE) -> AbstractContextManager[Session]:
         """A durable transaction whose connection a handler will use, and cannot commit by itself."""
 
-    def insert_job(self, row: Mapping[str, Any]) -> int:
-        """Insert one job that needs no other statement, durably, and ring its queue."""
+    def insert_job(self, row: Mapping[str, Any]) -> int | None:
+        """Insert one job with one statement, durably, and ring its queue.
+
+        For a job with a park, that may not be enough. Then nothing is written, and the answer is None.
+        """
 
     def sync(self) -> None: ...
 

@@ -15,10 +15,10 @@ LARGE = 1500
 
 
 def is_simple(job: NewJob) -> bool:
-    """Whether the job is one row and nothing else."""
+    """Whether the job is one row and nothing else, but for the park of a batch."""
     placement = job.placement
     keyed = job.group or job.rate_key or job.unique
-    return not (keyed or placement.after or placement.batch or placement.provisional or len(job.args) > LARGE)
+    return not (keyed or placement.after or placement.provisional or len(job.args) > LARGE)
 
 
 def placed(placement: Placement, now: float) -> dict[str, Any]:

@@ -89,7 +89,10 @@ class SqlStorage:
             now = self.now()
             row = inserting.placed(job.placement, now)
             row["args"], row["meta"] = job.args, job.meta
-            return r.Inserted(now, [self._db.insert_job(row)])
+            if job.placement.batch:
+                row["park"] = admission.first_park(job)
+            if (job_id := self._db.insert_job(row)) is not None:
+                return r.Inserted(now, [job_id])
         return self._change(lambda session: inserting.insert(session, jobs, self.now()))
 
     def insert_once(self, jobs: Mapping[str, r.NewJob]) -> r.Inserted:

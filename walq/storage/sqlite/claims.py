@@ -11,8 +11,9 @@ from ..sql.admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, TO_PLA
 from ..sql.candidates import Arrival, Backlog, Completion, Found, Park, Recorded, Refresh, Scan, Take
 from ..sql.database import Row, Session
 
-_COLUMNS = """j.task, j.id, j.args, j.priority, j.due, j.attempts, j.suspect, j.scheduled_for, j.ttl, j.meta, j.size,
-    j.group_name, j.rate_key, j.park, j.unique_held = 1 AND j.unique_while = 'waiting', j.ordered"""
+_PLAIN = """j.task, j.id, j.args, j.priority, j.due, j.attempts, j.suspect, j.scheduled_for, j.ttl, j.meta, j.size,
+    j.rate_key, j.unique_held = 1 AND j.unique_while = 'waiting'"""
+_COLUMNS = f"{_PLAIN}, j.park, j.group_name, j.ordered"
 _FIRST = "ORDER BY j.priority DESC, j.due, j.id"
 _UNGROUPED = f"{PENDING} AND j.queue = :queue AND j.group_name = ''"
 _READY = "walq_groups AS g INDEXED BY walq_groups_ready WHERE g.priority IS NOT NULL AND g.is_full = 0"
@@ -53,8 +54,8 @@ _OF_GROUP = f"""SELECT j.id FROM {PENDING} AND j.park = :park AND j.queue = :que
     AND (NOT :skip_suspects OR j.suspect = 0) {_FIRST}"""
 _GROUPED = f"SELECT {_COLUMNS} FROM json_each(:names) AS g CROSS JOIN walq_jobs AS j WHERE j.id"
 _FIRST_OF_EACH, _SOME_OF_EACH = f"{_GROUPED} = ({_OF_GROUP} LIMIT 1)", f"{_GROUPED} IN ({_OF_GROUP} LIMIT :depth)"
-_FIRST_UNGROUPED = f"""SELECT {_COLUMNS} FROM {_UNGROUPED} AND j.park = :park AND (NOT :skip_suspects OR j.suspect = 0)
-    {_FIRST} LIMIT :depth"""
+_IN_PARK = f"FROM {_UNGROUPED} AND j.park = :park AND (NOT :skip_suspects OR j.suspect = 0) {_FIRST} LIMIT :depth"
+_FIRST_PLAIN, _FIRST_PARKED = f"SELECT {_PLAIN} {_IN_PARK}", f"SELECT {_PLAIN}, j.park {_IN_PARK}"
 
 _Occupied = tuple[str, int, int | None, int, int]
 """A queue, whether it is paused, the priority of its first plain job, and whether it has groups and parks to read."""
@@ -235,9 +236,8 @@ class SqliteClaims:
             for park in backlog.parks:
                 depths[park.id] = 1 if park.task in scan.batches and scan.task is None else backlog.park_depth
         for park_id, depth in depths.items():
-            rows += self._session.rows(
-                _FIRST_UNGROUPED, queue=queue, park=park_id, depth=depth, skip_suspects=scan.skip_suspects
-            )
+            sql = _FIRST_PARKED if park_id else _FIRST_PLAIN
+            rows += self._session.rows(sql, queue=queue, park=park_id, depth=depth, skip_suspects=scan.skip_suspects)
         backlog.jobs = list(starmap(Claimed, map((queue,).__add__, rows)))
         return backlog
 

@@ -134,10 +134,12 @@ class SqliteDatabase:
             if not connection.in_transaction:
                 raise StorageError("SQLite rolled the job's transaction back after an error that the handler hid")
 
-    def insert_job(self, row: Mapping[str, Any]) -> int:
+    def insert_job(self, row: Mapping[str, Any]) -> int | None:
         connection = self._take_to_write()
         try:
-            job_id = self._commit(connection, insert_one(tuple(row)), tuple(row.values())).lastrowid
+            inserted = self._commit(connection, insert_one(tuple(row)), tuple(row.values()))
+            if not inserted.rowcount:
+                return None
             self._bell.ring(bell_for(row))
             self._checkpoint_if_due(connection, 1)
             self._sync()
@@ -146,7 +148,7 @@ class SqliteDatabase:
             raise
         finally:
             self._pool.give_back(connection)
-        return job_id or 0
+        return inserted.lastrowid
 
     def _blame_version(self, error: BaseException, connection: sqlite3.Connection) -> None:
         blame_version(error, SqliteSession(connection, self.location), self.location)

@@ -50,7 +50,13 @@ def _dialect(sql: str) -> tuple[str, frozenset[str]]:
 
 @cache
 def insert_one(columns: tuple[str, ...]) -> str:
-    return f"INSERT INTO walq_jobs (id, {', '.join(columns)}) VALUES ({_LAST_ID} + 1{', ?' * len(columns)})"
+    insert, values = f"INSERT INTO walq_jobs (id, {', '.join(columns)})", f"{_LAST_ID} + 1{', ?' * len(columns)}"
+    if "park" not in columns:
+        return f"{insert} VALUES ({values})"
+    same = "park = ?{} AND queue = ?{} AND priority >= ?{}".format(
+        *(columns.index(name) + 1 for name in ("park", "queue", "priority"))
+    )
+    return f"{insert} SELECT {values} WHERE EXISTS (SELECT 1 FROM walq_parks WHERE {same})"
 
 
 @cache

@@ -158,6 +158,14 @@ class LimitChecks:
         rig.tick(10)
         assert rig.drain(9, **asking) == hot[3:6]
 
+    def test_batch_jobs_that_come_one_by_one_keep_their_priorities_and_delays(self, rig: Rig) -> None:
+        later = rig.add(batch=True, delay=5)
+        low, other, high = rig.add(batch=True), rig.add(batch=True), rig.add(batch=True, priority=1)
+        assert rig.storage.breaches(9) == []
+        assert rig.drain(batches={"a": Batch(2, 0)}) == [high, low, other]
+        rig.tick(5)
+        assert rig.drain(batches={"a": Batch(2, 0)}) == [later]
+
     @pytest.mark.parametrize(("kind", "name"), [("queue", "q"), ("task", "b")])
     def test_a_pause_holds_its_jobs_and_no_others(self, rig: Rig, kind: str, name: str) -> None:
         held = [rig.add("b", queue="q", priority=2), rig.add("b", queue="q", priority=1, group="g")]

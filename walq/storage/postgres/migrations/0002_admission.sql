@@ -297,8 +297,8 @@ $$;
 
 CREATE TYPE walq_candidate AS (
     queue text, task text, id bigint, args text, priority integer, due float8, attempts integer, suspect smallint,
-    scheduled_for float8, ttl float8, meta text, size integer, group_name text, rate_key text, park bigint,
-    frees_key boolean, ordered smallint
+    scheduled_for float8, ttl float8, meta text, size integer, rate_key text, frees_key boolean, park bigint,
+    group_name text, ordered smallint
 );
 
 -- The first jobs of one queue, locked, and then a row with no id whose args describe what was read.
@@ -447,8 +447,8 @@ BEGIN
             unnest(CASE WHEN only_task IS NULL THEN 0::bigint || grouped_parks ELSE grouped_parks END) AS k (park),
         LATERAL (
             SELECT q, task::text COLLATE "default", id, args, priority, due, attempts, suspect, scheduled_for,
-                ttl, meta, size, group_name::text COLLATE "default", rate_key::text COLLATE "default", park,
-                unique_held = 1 AND unique_while = 'waiting', ordered
+                ttl, meta, size, rate_key::text COLLATE "default", unique_held = 1 AND unique_while = 'waiting', park,
+                group_name::text COLLATE "default", ordered
             FROM walq_jobs WHERE state = 'pending' AND park = k.park AND queue = q AND group_name = g.name
             AND suspect <= most_suspect ORDER BY priority DESC, due, id LIMIT g.depth FOR UPDATE SKIP LOCKED
         ) AS j;
@@ -464,7 +464,7 @@ BEGIN
         -- The first job of a batch only shows where the batch stands, so it is not locked.
         RETURN QUERY SELECT j.* FROM unnest(batch_parks) AS k (park), LATERAL (
             SELECT q, task::text COLLATE "default", id, '', priority, due, attempts, suspect, scheduled_for,
-                ttl, meta, size, '', rate_key::text COLLATE "default", park, false, ordered
+                ttl, meta, size, rate_key::text COLLATE "default", false, park, '', ordered
             FROM walq_jobs WHERE state = 'pending' AND park = k.park AND queue = q AND group_name = ''
             AND suspect <= most_suspect ORDER BY priority DESC, due, id LIMIT 1
         ) AS j;
@@ -472,8 +472,8 @@ BEGIN
     RETURN QUERY SELECT j.* FROM unnest(CASE WHEN only_task IS NULL THEN 0::bigint || parks ELSE parks END) AS k (park),
     LATERAL (
         SELECT q, task::text COLLATE "default", id, args, priority, due, attempts, suspect, scheduled_for,
-            ttl, meta, size, '', rate_key::text COLLATE "default", park,
-            unique_held = 1 AND unique_while = 'waiting', ordered
+            ttl, meta, size, rate_key::text COLLATE "default", unique_held = 1 AND unique_while = 'waiting', park,
+            '', ordered
         FROM walq_jobs WHERE state = 'pending' AND park = k.park AND queue = q AND group_name = ''
         AND suspect <= most_suspect ORDER BY priority DESC, due, id
         LIMIT CASE WHEN k.park = 0 THEN depth ELSE park_depth END FOR UPDATE SKIP LOCKED
