@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from . import fields
+from .cron import rule as cron_rule
 from .options import checked
 from .storage.records import NewJob, ScheduleRecord
 from .units import Duration, format_duration
@@ -18,28 +19,6 @@ Missed = Literal["once", "skip", "all"]
 MOST_MISSED = 100
 ON_TIME = 60.0
 """Under missed="skip", a due time older than this was missed."""
-
-_ALIASES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
-
-
-def _cron(value: object) -> str:
-    from cronsim import CronSim, CronSimError
-
-    text = " ".join(fields.name(value).lower().split())
-    try:
-        next(CronSim(text := _ALIASES.get(text, text), datetime(2000, 1, 1)))
-    except (CronSimError, StopIteration, ValueError) as error:
-        problem = str(error) or "it is never due"
-        raise ValueError(f'{value!r:.60} is not a cron rule ({problem}); write one like "0 3 * * *"') from None
-    return text
 
 
 def _zone(value: object) -> str:
@@ -62,7 +41,7 @@ def _interval(value: object) -> float:
 
 
 RULE_FIELDS: dict[str, fields.Field] = {
-    "cron": _cron,
+    "cron": cron_rule,
     "every": _interval,
     "timezone": _zone,
     "missed": fields.choice("once", "skip", "all"),

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from .. import registry
 from ..client import Client
+from ..codec import MAX_BYTES
 from ..errors import InvalidArguments, InvalidOption
 from ..prepared import Prepared
 from ..tasks import Enqueuer
@@ -21,6 +22,8 @@ from ..tasks import Enqueuer
 Prepare = Callable[[str], Prepared[Any]]
 
 _LINES_PER_UPDATE = 500
+_LONGEST_LINE = 4 * MAX_BYTES
+"""Escapes and spaces can make a line three times as long as the JSON that is stored."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -81,8 +84,10 @@ def read_lines(prepare: Prepare, progress: Progress) -> list[Prepared[Any]]:
     bar = progress.add_task("reading", total=os.fstat(0).st_size or None)
     jobs, read = [], 0
     lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
-    for number, text in enumerate(lines, 1):
+    for number, text in enumerate(iter(lambda: lines.readline(_LONGEST_LINE), ""), 1):
         try:
+            if len(text) == _LONGEST_LINE:
+                raise InvalidArguments("it is over the limit of 16 MiB; give one JSON object on each line")
             if not text.isspace():
                 jobs.append(prepare(text.rstrip("\n")))
         except (InvalidArguments, InvalidOption) as error:
