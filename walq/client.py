@@ -77,7 +77,7 @@ class Client:
             raise InvalidOption("Client: durability and initialization are set where the storage is opened")
         self.config = database if isinstance(database, Config) else Config(**given)
         settings = Settings(self.config.durability, self.config.initialization, clock)
-        self._definitions = Definitions(self.config.tasks)
+        self._definitions = Definitions(self.config.tasks, self.config.modules)
         self._calls = Calls()
         self._gathering: Gathering | None = None
         self._connection: Any = None

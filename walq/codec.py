@@ -1,42 +1,30 @@
 """Arguments and results to JSON and back, guided by a function's annotations.
 
-Invariant: arguments that `encode` accepts come out of `decode` equal to what went in.
+Invariant: arguments that `encode` accepts come out of `decode` equal to what went in, as the annotated types.
 """
 
 import inspect
-import math
 import typing
 from collections.abc import Callable, Mapping
-from datetime import datetime
-from functools import partial
-from pathlib import PurePath
-from types import CoroutineType
+from contextlib import suppress
+from functools import cached_property, partial
+from types import CoroutineType, GenericAlias
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 from msgspec import UNSET
 
+from . import functions
 from .errors import InvalidArguments, InvalidOption
+from .values import from_plain, has_nan, same, schema_of, to_plain, without_json_form
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 100
 
-
-def _from_custom(value: object) -> str:
-    if isinstance(value, PurePath):
-        return str(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form; pass a dataclass, a plain value or an id")
-
-
-def _to_custom(kind: type, value: object) -> Any:
-    if isinstance(kind, type) and issubclass(kind, PurePath):
-        return kind(value)  # type: ignore[arg-type]
-    raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form; use a dataclass or a plain type")
-
-
-_encode = msgspec.json.Encoder(enc_hook=_from_custom).encode
-_encode_into = msgspec.json.Encoder(enc_hook=_from_custom).encode_into
-_to_builtins = partial(msgspec.to_builtins, enc_hook=_from_custom)
+_encode = msgspec.json.Encoder(enc_hook=to_plain).encode
+_encode_into = msgspec.json.Encoder(enc_hook=to_plain).encode_into
+_to_builtins = partial(msgspec.to_builtins, enc_hook=to_plain)
 _decode = msgspec.json.Decoder().decode
 _astuple = msgspec.structs.astuple
 _REFUSALS = (TypeError, ValueError, OverflowError, msgspec.MsgspecError)
@@ -73,38 +61,31 @@ def _check_nesting(value: object, levels: int) -> None:
     raise RecursionError
 
 
-def _has_nan(value: object) -> bool:
-    if isinstance(value, float):
-        return not math.isfinite(value)
-    if isinstance(value, dict):
-        return any(map(_has_nan, value.values()))
-    return isinstance(value, list | tuple) and any(map(_has_nan, value))
+def _refuse_nan(value: object, what: str) -> None:
+    if has_nan(_to_builtins(value)):
+        raise InvalidArguments(f"{what}: NaN and infinity have no JSON form")
 
 
-def _hints(function: Callable[..., Any], task: str) -> dict[str, Any]:
+def _blame(task: str, arguments: Mapping[str, Any]) -> None:
+    """Raise for the first argument that cannot be stored even by itself, if there is one."""
+    for name, value in arguments.items():
+        if "null" in to_json(value, what := f"{task}: argument {name!r}"):
+            _refuse_nan(value, what)
+
+
+def _place(name: str) -> str:
+    return "the result" if name == "return" else f"the parameter {name!r}"
+
+
+def _hint(task: str, function: Callable[..., Any], name: str) -> Any:
     try:
-        hints = typing.get_type_hints(function, include_extras=True)
+        hint = functions.annotation(function, name)
     except Exception as error:
         raise InvalidOption(
-            f"{task}: its annotations cannot be resolved ({error}); walq reads them at run time, "
+            f"{task}: its annotations cannot be resolved, at {_place(name)} ({error}); walq reads them at run time, "
             "so import those names at the top of the module, outside TYPE_CHECKING"
         ) from error
-    return {name: Any if hint is object else hint for name, hint in hints.items()}
-
-
-def _same(sent: Any, back: Any) -> bool:
-    """Equality, but for Python's rule that a time in a repeated DST hour equals none of another zone."""
-    if sent == back:
-        return True
-    if isinstance(sent, datetime):
-        return isinstance(back, datetime) and sent.isoformat() == back.isoformat()
-    if type(sent) is not type(back):
-        return False
-    if names := getattr(sent, "__struct_fields__", None) or getattr(sent, "__dataclass_fields__", None):
-        return all(_same(getattr(sent, name, None), getattr(back, name, None)) for name in names)
-    if isinstance(sent, dict):
-        return sent.keys() == back.keys() and all(_same(value, back[key]) for key, value in sent.items())
-    return isinstance(sent, list | tuple) and len(sent) == len(back) and all(map(_same, sent, back))
+    return Any if hint is object or hint is typing.NoReturn or hint is typing.Never else hint
 
 
 def _unequal(task: str, name: str, sent: object, back: object) -> InvalidArguments:
@@ -116,9 +97,13 @@ def _unequal(task: str, name: str, sent: object, back: object) -> InvalidArgumen
 
 def encode_untyped(task: str, arguments: Mapping[str, Any]) -> str:
     """Arguments for a task whose code is not at hand, in the JSON form that its annotations will read."""
-    text = to_json(arguments, f"{task}: arguments", outer_levels=1)
-    if "null" in text and _has_nan(_to_builtins(arguments)):
-        raise InvalidArguments(f"{task}: NaN and infinity have no JSON form")
+    try:
+        text = to_json(arguments, f"{task}: arguments", outer_levels=1)
+    except InvalidArguments:
+        _blame(task, arguments)
+        raise
+    if "null" in text and has_nan(_to_builtins(arguments)):
+        _blame(task, arguments)
     return text
 
 
@@ -130,11 +115,19 @@ class Codec:
 
     def __init__(self, task: str, function: Callable[..., Any], batch: bool = False) -> None:
         self._task, self._what = task, f"{task}: arguments"
-        hints = _hints(function, task)
-        parameters = list(inspect.signature(function).parameters.values())
+        self._advice = functions.decorator_advice(function)
+        parameters = list(functions.signature(function).parameters.values())
+        hints = {p.name: _hint(task, function, p.name) for p in parameters}
         if batch:
-            (item,) = typing.get_args(hints.get(parameters[0].name)) or (Any,)
+            item = (*typing.get_args(hints[parameters[0].name]), Any)[0]
             parameters, hints = [_Parameter("item", _Parameter.POSITIONAL_OR_KEYWORD)], {"item": item}
+        hints["return"] = Any if batch else _hint(task, function, "return")
+        for p in parameters:
+            if p.kind is p.VAR_POSITIONAL:
+                hints[p.name] = GenericAlias(tuple, (hints[p.name], ...))
+            elif p.default is None and hints[p.name] is not Any:
+                hints[p.name] = typing.Optional[hints[p.name]]  # noqa: UP045
+        self._hints = hints
         self._signature = inspect.Signature(parameters)
         self._plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
@@ -145,41 +138,59 @@ class Codec:
         self._all_required = self._plain and not self.defaults
 
         # An omitted argument stays UNSET and out of the JSON, so the deployed default applies.
-        struct_fields: list[Any] = []
-        for p in named:
-            hint = hints.get(p.name, Any)
-            if p.name == self._rest:
-                struct_fields.append((p.name, tuple[hint, ...], UNSET))  # type: ignore[valid-type]
-            else:
-                struct_fields.append((p.name, hint) if p.default is p.empty else (p.name, hint, UNSET))
+        optional = {*self.defaults, self._rest}
+        struct_fields: list[Any] = [(name, hints[name], *[UNSET] * (name in optional)) for name in self.names]
+        self._result_hint = hints["return"]
+        self._read_result = self._reader("return")
+        self._read_extra = self._reader(self._extra) if self._extra else _decode
+        for name in self.names:
+            self._reader(name)
+        self._struct = msgspec.defstruct(
+            "Arguments", struct_fields, kw_only=not self._plain, forbid_unknown_fields=not self._extra
+        )
+        self._read = msgspec.json.Decoder(self._struct, dec_hook=from_plain).decode
+
+    def _reader(self, name: str) -> Callable[[Any], Any]:
         try:
-            self._struct = msgspec.defstruct(
-                "Arguments", struct_fields, kw_only=not self._plain, forbid_unknown_fields=not self._extra
-            )
-            self._read = msgspec.json.Decoder(self._struct, dec_hook=_to_custom).decode
-            self._read_extra = msgspec.json.Decoder(hints.get(self._extra or "", Any)).decode
-            self._result_hint = hints.get("return", Any)
-            self._read_result = msgspec.json.Decoder(self._result_hint, dec_hook=_to_custom).decode
+            return msgspec.json.Decoder(self._hints[name], dec_hook=from_plain).decode
         except (TypeError, NameError) as error:
-            raise InvalidOption(f"{task}: its annotations have no JSON form: {error}") from error
+            problem = f"its annotations have no JSON form, at {_place(name)}: {error}"
+            raise InvalidOption(f"{self._task}: {problem}") from error
+
+    def check(self) -> None:
+        """Refuse a type that could not be stored. A parameter with a default may be one that no job passes."""
+        for name, hint in self._hints.items():
+            if name not in self.defaults and (kind := without_json_form(hint)):
+                raise InvalidOption(
+                    f"{self._task}: {_place(name)} cannot be stored, since {kind} has no JSON form; "
+                    f"use a dataclass, a plain type or an id{'' if name == 'return' else self._advice}"
+                )
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         try:
             sent = self._struct(*args, **kwargs) if self._plain else self._by_name(args, kwargs)
         except TypeError as error:
-            raise InvalidArguments(f"{self._task}{self._signature}: {error}") from None
-        text = to_json(sent, self._what, 1)
+            raise InvalidArguments(f"{self._task}{self._signature}: {error}{self._advice}") from None
         try:
+            text = to_json(sent, self._what, 1)
             back = self._read(text) if self._plain else self.arguments(text)
-        except msgspec.MsgspecError as error:
-            problem = "NaN and infinity have no JSON form" if _has_nan(_to_builtins(sent)) else error
-            raise InvalidArguments(f"{self._what}: {problem}") from None
-        if back != sent:
-            returned = self.arguments(text)
-            for name, value in self._by_name(args, kwargs).items():
-                if not _same(value, returned.get(name)):
-                    raise _unequal(self._task, name, value, returned.get(name))
-        return text
+        except (InvalidArguments, msgspec.MsgspecError) as error:
+            refusal = str(error) if isinstance(error, InvalidArguments) else f"{self._what}: {error}"
+        else:
+            if back != sent:
+                self._compare(self._by_name(args, kwargs), self.arguments(text))
+            return text
+        _blame(self._task, self._by_name(args, kwargs))
+        raise InvalidArguments(refusal)
+
+    @cached_property
+    def _kinds(self) -> dict[str | None, msgspec.inspect.Type]:
+        return {name: msgspec.inspect.type_info(hint) for name, hint in self._hints.items()}
+
+    def _compare(self, sent: dict[str, Any], back: dict[str, Any]) -> None:
+        for name, value in sent.items():
+            if not same(value, back.get(name), self._kinds[name if name in self.names else self._extra]):
+                raise _unequal(self._task, name, value, back.get(name))
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = dict(self._signature.bind(*args, **kwargs).arguments)
@@ -195,8 +206,22 @@ class Codec:
         if self._extra:
             for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
                 if name not in named:
-                    named[name] = self._read_extra(raw)
+                    try:
+                        named[name] = self._read_extra(raw)
+                    except msgspec.ValidationError as error:
+                        raise msgspec.ValidationError(f"{error}, in the argument {name!r}") from None
         return named
+
+    def needs_newer_code(self, text: str) -> bool:
+        """Whether stored arguments have a parameter, a field or an enum's value that this code lacks."""
+        with suppress(msgspec.DecodeError, RecursionError):
+            if not self._extra and msgspec.json.decode(text, type=dict[str, msgspec.Raw]).keys() - set(self.names):
+                return True
+            try:
+                self.arguments(text)
+            except msgspec.ValidationError as error:
+                return str(error).startswith(("Object contains unknown field", "Invalid enum value"))
+        return False
 
     def decode(self, text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Stored arguments, ready for the call."""
@@ -221,8 +246,8 @@ class Codec:
             value.close()
             raise InvalidArguments("the handler returned a coroutine, so it never ran; make its wrapper an async def")
         text = to_json(value, "the result cannot be stored")
-        if "null" in text and _has_nan(_to_builtins(value)):
-            raise InvalidArguments("the result cannot be stored: NaN and infinity have no JSON form")
+        if "null" in text:
+            _refuse_nan(value, "the result cannot be stored")
         if self._result_hint is not Any:
             self.decode_result(text)
         return text
@@ -235,7 +260,7 @@ class Codec:
 
     def schema(self) -> dict[str, Any]:
         """The arguments' JSON Schema, for those who enqueue without the code."""
-        return msgspec.json.schema(self._struct, schema_hook=lambda _: {"type": "string"})
+        return msgspec.json.schema(self._struct, schema_hook=schema_of)
 
     def json_defaults(self) -> dict[str, Any]:
         """The defaults that have a JSON form, for templates."""

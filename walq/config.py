@@ -248,10 +248,20 @@ def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
     return spools
 
 
+def refuse_database(path: str) -> None:
+    """For a database that was given in place of a queue.toml. Its address may hold a password, so it is not shown."""
+    if url_scheme(path) or re.search(r"\bpostgres(ql)?(\+\w+)?:/|\bdbname=|(\.db|\.sqlite3?|:memory:)$", path):
+        raise ConfigError(
+            'expected the path of a queue.toml, not a database; name it in that file, as database = "…", '
+            'or in Python use walq.configure(walq.Client("…"))'
+        )
+
+
 def load_config(path: str | os.PathLike[str], processes: int | None = None, database: str = "") -> Config:
     """Raises ConfigError naming the file, the key and the cure. `processes` and `database` override the file's."""
     import tomllib
 
+    refuse_database(os.fspath(path))
     path = os.path.abspath(path)
     folder = os.path.realpath(os.path.dirname(path))
     try:

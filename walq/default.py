@@ -2,8 +2,10 @@
 
 import os
 from _thread import RLock
+from collections.abc import Collection
 
 from .client import Client
+from .config import load_config, refuse_database
 from .current import running
 from .errors import ConfigError
 
@@ -21,6 +23,7 @@ def configure(source: Client | str | os.PathLike[str] | None) -> None:
         if source is None or isinstance(source, Client):
             _client, _path = source, None
         elif isinstance(source, str | os.PathLike):
+            refuse_database(os.fspath(source))
             _client, _path = None, os.path.abspath(source)
         else:
             raise ConfigError(f"configure: expected a walq.Client or the path of a queue.toml, not {source!r:.80}")
@@ -47,6 +50,14 @@ def config_path() -> str:
             "Run `walq init`, set WALQ_CONFIG, or call walq.configure()"
         )
     return "queue.toml"
+
+
+def listed_modules() -> Collection[str]:
+    """The `modules` of the default configuration, if there is one yet. No client is made."""
+    try:
+        return (_client.config if _client else load_config(config_path())).modules
+    except ConfigError:
+        return ()
 
 
 def get_client() -> Client:

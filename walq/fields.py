@@ -73,7 +73,7 @@ def name(value: object) -> str:
         raise ValueError(f"a name or key may have at most {MAX_NAME_BYTES:,} bytes")
     if "\0" in value:
         raise ValueError("a name or key may not contain a NUL character")
-    return value
+    return str.__str__(value)  # Without its subclass, which msgspec would refuse.
 
 
 def trimmed(value: object) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import msgspec
 
 from . import registry
-from .errors import JobFailed
+from .errors import InvalidArguments, InvalidOption, JobFailed
 from .storage.records import FINISHED, SKIPS_FAILED, JobRecord, NewJob, State
 from .units import Duration, parse_duration
 
@@ -128,11 +129,13 @@ class Job(Generic[R_co]):
 
     @property
     def result(self) -> R_co | None:
-        """As the return annotation's type where the task is imported, and otherwise in its JSON form."""
+        """As the return annotation's type if the task is imported and it still fits, and otherwise in its JSON form."""
         if (stored := self._record.result) is None:
             return None
-        task = registry.tasks.get(self.task)
-        return cast(R_co, task.codec.decode_result(stored) if task else msgspec.json.decode(stored))
+        if task := registry.tasks.get(self.task):
+            with suppress(InvalidArguments, InvalidOption):
+                return cast(R_co, task.codec.decode_result(stored))
+        return cast(R_co, msgspec.json.decode(stored))
 
     @property
     def enqueued_at(self) -> datetime:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from . import registry
+from . import registry, scripts
 from .catalog import Definition, Recipe
+from .errors import InvalidOption
 from .storage.records import NewJob
 from .templates import Template
 
@@ -42,8 +43,8 @@ def names_of(task: str, catalog: Mapping[str, str]) -> list[str]:
 class Definitions:
     """Finds a task's definition: in this process's code if it is here, or else in the workers' catalog."""
 
-    def __init__(self, overrides: Mapping[str, Mapping[str, Any]]) -> None:
-        self._overrides = overrides
+    def __init__(self, overrides: Mapping[str, Mapping[str, Any]], modules: Collection[str]) -> None:
+        self._overrides, self._modules = overrides, modules
         self._local: dict[Task[..., Any], _Known] = {}
         self._published: dict[str, tuple[str, _Known]] = {}
         self._catalog: Mapping[str, str] = {}
@@ -54,6 +55,19 @@ class Definitions:
             definition = task._definition(self._overrides.get(task.name, {}))
             known = self._local[task] = (definition, definition.templates())
         return known
+
+    def _first_use(self, task: Task[..., Any], catalog: Callable[[], Mapping[str, str]]) -> _Known:
+        """A script names its tasks before this queue is known, so its workers may have other names for them."""
+        path, own = scripts.path_of(task.function.__module__), task.function.__name__
+        if path and task.name == f"{task.module}.{own}" and task.module not in self._modules:
+            published = catalog()
+            for module in scripts.importable_as(path) if task.name not in published else ():
+                if module in self._modules or f"{module}.{own}" in published:
+                    raise InvalidOption(
+                        f"{task.name}: workers know this task as {module}.{own}, and would never run the job; "
+                        f"start this script as `python -m {module}`, or give the task a name="
+                    )
+        return self.of_task(task)
 
     def _by_name(self, name: str, catalog: Callable[[], Mapping[str, str]]) -> _Known:
         if name not in self._catalog or time.monotonic() > self._read_at + _CATALOG_SECONDS:
@@ -69,7 +83,9 @@ class Definitions:
 
     def builder(self, source: Enqueuer[..., Any], catalog: Callable[[], Mapping[str, str]]) -> Builder:
         task = source._task or registry.tasks.get(source.name)
-        known = self.of_task(task) if task else self._by_name(source.name, catalog)
+        known = (
+            (self._local.get(task) or self._first_use(task, catalog)) if task else self._by_name(source.name, catalog)
+        )
         cached = source._recipe
         if cached is None or cached[0] is not known:
             cached = source._recipe = (known, Recipe(*known, source._options))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import cached_property, update_wrapper
+from functools import cache, cached_property, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
-from . import fields, hooks, registry
+from . import fields, hooks, registry, scripts
 from .catalog import Definition, Recipe
 from .client import as_client
-from .default import get_client
+from .default import get_client, listed_modules
 from .errors import InvalidArguments, InvalidOption
 from .job import Job
 from .options import JOB_FIELDS, TASK_FIELDS, JobOptions, Options, TaskOptions, checked
@@ -87,14 +86,19 @@ class Enqueuer(Generic[P, R]):
         return f"<walq task {self.name}>"
 
 
-def _module_of(function: Callable[..., Any]) -> str:
+@cache
+def _script_name(path: str) -> str:
+    return scripts.module_name(path, listed_modules())
+
+
+def module_of(function: Callable[..., Any]) -> str:
     """A script's tasks get the names that a worker importing it will give them."""
-    if function.__module__ not in ("__main__", "__mp_main__"):
+    if function.__module__ not in scripts.MAIN:
         return function.__module__
-    main = sys.modules[function.__module__]
-    if main.__spec__:
-        return main.__spec__.name
-    return os.path.splitext(os.path.basename(getattr(main, "__file__", None) or "__main__"))[0]
+    if path := scripts.path_of(function.__module__):
+        return _script_name(path)
+    spec = getattr(sys.modules.get(function.__module__), "__spec__", None)
+    return spec.name if spec else "__main__"
 
 
 class Task(Enqueuer[P, R]):
@@ -103,10 +107,21 @@ class Task(Enqueuer[P, R]):
     def __init__(self, function: Callable[..., Any], settings: dict[str, Any], batch: Batch | None = None) -> None:
         import inspect
 
-        if not callable(function) or not hasattr(function, "__qualname__"):
+        from . import functions
+
+        if not callable(function):
             raise InvalidOption(f"task: expected a function, not {function!r:.60}; give options by keyword")
-        self.function, self.module, self.batch = function, _module_of(function), batch
-        name = settings.pop("name", None) or f"{self.module}.{function.__name__}"
+        if not hasattr(function, "__qualname__"):
+            raise InvalidOption(
+                f"task: expected a function, not {function!r:.60}; call it from a def, "
+                "or let the decorator that made it call functools.update_wrapper"
+            )
+        self.function, self.module, self.batch = function, module_of(function), batch
+        self._origin = registry.Origin(function, self.module)
+        if not (name := settings.pop("name", None)):
+            if problem := functions.hidden_name(function):
+                raise InvalidOption(problem)
+            name = f"{self.module}.{function.__name__}"
         naming = checked({"name": name, "aliases": settings.pop("aliases", ())}, _NAMING, str(name)[:80])
         super().__init__(name, self, {})
         self.aliases: tuple[str, ...] = naming["aliases"]
@@ -114,7 +129,7 @@ class Task(Enqueuer[P, R]):
         self.options = Options(**checked(settings, TASK_FIELDS, name))
         self.is_async = inspect.iscoroutinefunction(function)
 
-        parameters = inspect.signature(function).parameters
+        parameters = functions.signature(function).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._parameters = ("item",) if batch else None if open_ended else tuple(parameters)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -139,6 +154,7 @@ class Task(Enqueuer[P, R]):
         """Made at first use, when the names in the annotations exist."""
         from .codec import Codec
 
+        registry.refuse_if_displaced(self)
         return Codec(self.name, self.function, batch=self.batch is not None)
 
     def _definition(self, overrides: Mapping[str, Any]) -> Definition:

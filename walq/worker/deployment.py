@@ -81,6 +81,7 @@ class Deployment:
 
     def _add(self, task: Task[..., Any]) -> None:
         definition, templates = self._client._definitions.of_task(task)
+        task.codec.check()
         options = definition.options
         Recipe(definition, templates, {})
         if unknown := [name for name in options.requires if name not in hooks.conditions]:

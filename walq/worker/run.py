@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from contextlib import ExitStack, suppress
@@ -13,6 +14,7 @@ from ..current import CurrentJob, running
 from ..errors import DatabaseBusy, Fatal, InvalidArguments, StorageError
 from ..options import Meta, Options
 from ..storage.records import Claimed, Failure, Outcome, State
+from ..units import format_duration
 from . import policy
 from .scoreboard import DEADLINE, DONE, FINISHED, HELD, RECORDING, RUNNING, STARTED, STATE, clock
 
@@ -25,6 +27,9 @@ _started = events.listeners[events.JobStarted]
 _completed = events.listeners[events.JobCompleted]
 _wrappers = hooks.wrappers
 _ident = threading.get_ident
+
+_DEPLOY_SECONDS = 15 * 60.0
+"""How long after it was first due a job may wait for the code that it was enqueued for."""
 
 
 class Run(CurrentJob):
@@ -119,7 +124,8 @@ class Run(CurrentJob):
         try:
             arguments = self.handler.decode(job.args)
         except Exception as error:
-            self._refuse(error)
+            if not (isinstance(error, InvalidArguments) and self._wait_for_newer_code(error)):
+                self._refuse(error)
             return None
         host.active[cell] = self
         if (timeout := (self.handler.options if job.meta is None else self.options).timeout) is not None:
@@ -185,6 +191,20 @@ class Run(CurrentJob):
     def _times(self) -> tuple[float, float]:
         now = self._host.client.storage.now()
         return now - (clock() - self.started), now
+
+    def _wait_for_newer_code(self, error: InvalidArguments) -> bool:
+        """Producers are often deployed before workers. The job goes back unstarted, which costs it nothing."""
+        job, now, first_due = self._job, self._host.client.storage.now(), self.scheduled_for.timestamp()
+        if (left := first_due + _DEPLOY_SECONDS - now) <= 0 or not self.handler.codec.needs_newer_code(job.args):
+            return False
+        due = now + min(max((now - first_due) / 2, 1.0), 60.0)
+        if job.ttl is not None and due > first_due + job.ttl:
+            self._conclude(Outcome(job.id, self._token, State.EXPIRED))
+            return True
+        cause = f"{policy.describe(error)[0]}; it waits up to {format_duration(math.ceil(left))} more for newer code"
+        failure = Failure(now, self.attempt, "error", cause)
+        self._conclude(Outcome(job.id, self._token, State.SCHEDULED, due=due, failure=failure))
+        return True
 
     def _refuse(self, error: Exception) -> None:
         """Arguments or a result that do not fit would not fit next time either."""

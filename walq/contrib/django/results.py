@@ -19,6 +19,7 @@ from hashlib import sha256
 from itertools import islice
 from typing import Any
 
+from ... import functions
 from ...client import Client
 from ...errors import InvalidOption, JobNotFound
 from ...job import Job
@@ -86,7 +87,7 @@ def signature(task: Task[..., Any]) -> inspect.Signature:
 
 @cache
 def _signature(function: Callable[..., Any], takes_context: bool) -> inspect.Signature:
-    parameters = list(inspect.signature(function).parameters.values())[takes_context:]
+    parameters = list(functions.signature(function).parameters.values())[takes_context:]
     return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
 

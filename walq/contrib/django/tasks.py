@@ -6,24 +6,29 @@ import sys
 from typing import Any
 
 from ... import registry
-from ...tasks import Enqueuer
+from ...tasks import Enqueuer, module_of
 from ...tasks import Task as WalqTask
 from .api import Task, apps, autodiscover_modules, timezone
 from .running import handler
+
+
+def _name(task: Task[..., Any]) -> str:
+    """Its `module_path`, as a worker has it: in a script, Django's own starts with `__main__`."""
+    return f"{module_of(task.func)}.{task.func.__qualname__}"
 
 
 class Twin(WalqTask[..., Any]):
     """`declared` is the Django task as its decorator made it."""
 
     def __init__(self, declared: Task[..., Any]) -> None:
-        options = {"name": declared.module_path, "queue": declared.queue_name, "priority": int(declared.priority)}
+        options = {"name": _name(declared), "queue": declared.queue_name, "priority": int(declared.priority)}
         super().__init__(handler(declared), options)
         self.declared = declared
 
 
 def twin(task: Task[..., Any]) -> Twin:
     """The walq task for a Django task or for any `using()` of it, made at first need."""
-    known = registry.tasks.get(task.module_path)
+    known = registry.tasks.get(_name(task))
     if isinstance(known, Twin) and known.declared.func is task.func:
         return known
     # While the decorator runs, the module does not have the name yet, and `task` is the declared one.
