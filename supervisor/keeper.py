@@ -41,7 +41,7 @@ def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: b
         board,
         waker,
         poke=process.poke,
-        revoke=lambda slot: process.kill_worker(slot, Killed.LEASE),
+        revoke=lambda slot: process.kill_worker(slot, Killed.STOPPED if machine.is_stopped(slot.pid) else Killed.LEASE),
         tell=supervisor.wake,
         drain=drain,
     )

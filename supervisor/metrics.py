@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from walq import logs
+from walq import logs, machine
 from walq.client import Client
 from walq.config import Config
 from walq.extras import MissingExtra, require
 from walq.storage import Settings, open_storage
+from walq.storage.sqlite import locks
 from walq.worker.scoreboard import Board, Phase, clock
 
 _HANDOVER = 3.0
@@ -33,7 +34,7 @@ def check(config: Config) -> None:
 
 class Health:
     def __init__(self, config: Config, board: Board) -> None:
-        self._lease, self._board = config.lease, board
+        self._lease, self._database, self._board = config.lease, config.database, board
         self._served_at = dict.fromkeys(config.pools, float("-inf"))
 
     def look(self) -> None:
@@ -49,8 +50,10 @@ class Health:
         unserved = [pool.name for pool, at in self._served_at.items() if now > at + _HANDOVER]
         found = [f"pool {name!r} has no ready worker" for name in unserved]
         if (silence := now - self._board.renewed_at) > self._lease:
-            found.append(f"the keeper has not written to the database for {silence:.1f} s")
-        return found
+            holder = locks.blame(self._database)
+            found.append(f"the keeper has not written to the database for {silence:.1f} s{holder and f'; {holder}'}")
+        found += [f"worker {slot.pid} is stopped" for slot in self._board.ready() if machine.is_stopped(slot.pid)]
+        return found + self._board.trouble.splitlines()
 
 
 class _Server(ThreadingTCPServer):

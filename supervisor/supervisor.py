@@ -18,10 +18,10 @@ from walq.worker.scoreboard import Order, clock
 from walq.worker.waiting import Waker
 
 from . import process, services
+from .stalls import TICK
 from .systemd import Notifier
 from .tree import Release, Tree
 
-_TICK = 0.25
 _SETTLE = 10.0
 """How long the keeper gets, at the very end, to record the last outcomes."""
 
@@ -117,18 +117,20 @@ class Supervisor:
             self._tick(deadline - clock())
         return done()
 
-    def _tick(self, longest: float = _TICK) -> None:
+    def _tick(self, longest: float = TICK) -> None:
         config, tree = self._release.config, self._tree
         if not tree.board.dismissed:
             tree.ensure_keeper(config)
         if not self._signals:
-            self._waker.sleep(min(longest, _TICK, config.lease / 10, (self._systemd.watchdog or 60) / 8))
+            self._waker.sleep(min(longest, TICK, config.lease / 10, (self._systemd.watchdog or 60) / 8))
         while self._signals:
             number = self._signals.popleft()
             self._stops += number in (signal.SIGTERM, signal.SIGINT)
             self._reload_wanted |= number == signal.SIGHUP
         tree.reap()
+        tree.suspensions.look()
         tree.enforce_deadlines()
+        tree.end_stopped(config)
         tree.watch_keeper(config.lease)
 
     def _is_up(self, release: Release) -> bool:
@@ -182,6 +184,7 @@ class Supervisor:
         wanted = sum(pool.processes for pool in release.config.pools)
         writing = clock() < tree.board.renewed_at + release.config.lease
         trouble = "" if writing else "; the database is not taking writes"
+        trouble += "".join(f"; {line}" for line in tree.board.trouble.splitlines()[:1])
         self._systemd.status(f"{sum(ready)} of {wanted} workers ready{trouble}{self._note}")
         if writing and all(tree.working(release, pool) for pool in release.config.pools):
             self._systemd.alive()

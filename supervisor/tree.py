@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from walq import machine
 from walq.config import Config, Pool
 from walq.logs import log
+from walq.storage.sqlite import locks
 from walq.worker import policy
 from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
 from walq.worker.waiting import Waker
@@ -18,9 +19,12 @@ from walq.worker.waiting import Waker
 from . import keeper, process, worker
 from .backoff import Backoff
 from .services import Services
+from .stalls import Stops, Suspensions
 
 _FROZEN = 3.0
 """How long a worker may sit on the write lock: well within the time that a producer waits for it."""
+_STOPPED = 2.0
+"""The same for a child that is stopped, which takes a moment to be seen."""
 _KEEPER_STUCK = 15.0
 """Longer than any of its waits for the database."""
 
@@ -61,6 +65,8 @@ class Tree:
         self.refusal = ""
         """Why the database can no longer be used by this version of walq."""
         self.services = Services(self.board)
+        self.suspensions = Suspensions()
+        self._stops = Stops(self.suspensions)
         self._waker, self._keeper_waker, self._drain = waker, Waker(), drain
         self._keeper_born = 0.0
         self._keeper_backoff = Backoff()
@@ -141,7 +147,7 @@ class Tree:
 
     def watch_keeper(self, lease: float) -> None:
         """A keeper that is stopped or stuck renews no lease, while its workers run on."""
-        silence = clock() - max(self.board.ticked_at, self._keeper_born)
+        silence = self.suspensions.awake_since(max(self.board.ticked_at, self._keeper_born))
         if self.keeper and not self._keeper_replaced and silence > min(lease / 3, 1.0):
             stuck = silence > max(lease / 2, _KEEPER_STUCK) and bool(self.board.ticked_at)
             if stuck or machine.is_stopped(self.keeper):
@@ -214,15 +220,38 @@ class Tree:
 
     def enforce_deadlines(self) -> None:
         """Kill the workers whose interrupted job has outlived its grace, or whose lease may be about to lapse."""
+        suspensions = self.suspensions
         for child in self.workers.values():
-            slot, now = child.slot, clock()
+            slot, watched_at = child.slot, child.slot.watched_at  # Before the deadlines, which are moved before it.
             if running := slot.running():
-                if min(cell.interrupted_at for cell in running) + child.release.config.kill_grace <= now:
-                    process.kill_worker(slot, Killed.OVERDUE)
-                elif 0 < slot.writing_since <= now - _FROZEN:
+                due = min(
+                    (
+                        cell.interrupted_at + suspensions.since(max(watched_at, cell.started))
+                        for cell in running
+                        if cell.interrupted_at < suspensions.now
+                    ),
+                    default=float("inf"),
+                )
+                if due + child.release.config.kill_grace <= suspensions.now:
+                    stopped = machine.stop_mark(slot.pid) is not None
+                    process.kill_worker(slot, Killed.STOPPED if stopped else Killed.OVERDUE)
+                elif (writing_since := slot.writing_since) and suspensions.awake_since(writing_since) >= _FROZEN:
                     process.kill_worker(slot, Killed.FROZEN)
-                elif 0 < slot.fence_at <= now:
+                elif 0 < slot.fence_at <= clock():
                     process.kill_worker(slot, Killed.LEASE)
+
+    def end_stopped(self, config: Config) -> None:
+        """A child that is stopped in mid-write holds up every writer, including the keeper that would expire it."""
+        for pid, seconds in self._stops.look([*self.workers, *self.services.pids]).items():
+            if seconds < _STOPPED:
+                continue
+            writing = locks.writer(config.database) == pid
+            if writing or (seconds > config.lease and machine.is_stopped(pid)):
+                log.error("a stopped process will be replaced", stopped_pid=pid, holds_write_lock=writing)
+                if child := self.workers.get(pid):
+                    process.kill_worker(child.slot, Killed.STOPPED)
+                else:
+                    process.kill_group(pid)
 
     def is_settled(self) -> bool:
         return all(slot.phase == Phase.EMPTY for slot in self.board.slots)

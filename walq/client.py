@@ -361,9 +361,7 @@ class Client:
 
     def schedules(self) -> list[reports.Schedule]:
         with self._calls:
-            storage = self._joined()
-            workers = storage.workers()
-            return [reports.schedule(record, workers) for record in storage.schedules()]
+            return reports.schedules(self._joined())
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy of the database to a new file, while work goes on."""

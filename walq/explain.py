@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from . import machine
 from .catalog import Definition
 from .client import Client
 from .job import Job, to_datetime
-from .storage import Storage, liveness
+from .storage import Storage
+from .storage.liveness import is_live
 from .storage.records import (
     FINISHED,
     STOPS_AT_FAILURE,
@@ -20,7 +20,6 @@ from .storage.records import (
     Selection,
     State,
     WorkerInfo,
-    WorkerRecord,
 )
 from .units import format_duration
 
@@ -35,13 +34,6 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     kind: str
     text: str
     head: int | None = None
-
-
-def is_live(worker: WorkerRecord, now: float) -> bool:
-    """A dead worker stays registered until some keeper expires its lease."""
-    info = worker.info
-    gone = bool(info.machine) and info.machine == machine.identity() and machine.is_gone(info.pid)
-    return not gone and liveness.is_renewed(worker, now)
 
 
 def live_workers(storage: Storage) -> list[WorkerInfo]:

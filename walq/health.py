@@ -12,18 +12,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from . import machine
 from .client import Client
 from .config import Config, load_config
 from .default import config_path
-from .errors import ConfigError, WalqError
+from .errors import ConfigError, DatabaseBusy, WalqError
 from .explain import how_to_go_on, live_workers, why_waiting
 from .schedules import unpack
-from .storage import Settings, open_storage, url_scheme
+from .storage import Settings, liveness, open_storage, url_scheme
 from .storage.protocol import CLOCK_STEP
 from .storage.records import ScheduleRecord, State
 from .storage.sql import migrating
 from .storage.sql.store import SqlStorage
-from .storage.sqlite import schema
+from .storage.sqlite import locks, schema
 from .units import format_duration
 
 _MIB = 1024 * 1024
@@ -79,6 +80,7 @@ def database_checks(client: Client) -> list[Check]:
     checks = [_run("permissions", lambda: _permissions(path)), _run("filesystem", lambda: _filesystem(path)), opened]
     if opened.status == Status.OK:
         checks.append(_run("sqlite", lambda: _version(storage)))
+        checks.append(_run("lock", lambda: _lock(storage)))
         checks.append(_run("wal", lambda: _wal(path)))
         checks.append(_run("integrity", lambda: _integrity(storage)))
     return checks
@@ -90,6 +92,7 @@ def queue_checks(client: Client) -> list[Check]:
         return []
     checks = {
         "workers": _workers,
+        "progress": _progress,
         "queues": _queues,
         "groups": _groups,
         "admission": _admission,
@@ -129,6 +132,8 @@ def _run(name: str, check: Callable[[], _Finding]) -> Check:
         return Check(name, *check())
     except (WalqError, OSError) as error:
         return Check(name, Status.FAILED, str(error))
+    except Exception as error:  # A row that cannot be read must not hide the other checks.
+        return Check(name, Status.FAILED, f"{type(error).__name__}: {error}")
 
 
 def _modules(client: Client) -> _Finding:
@@ -188,6 +193,15 @@ def _version(storage: SqlStorage) -> _Finding:
     return Status.WARNING, f"{risk}, and an application keeps the table {shared[0][0]!r} here; {cure}"
 
 
+def _lock(storage: SqlStorage) -> _Finding:
+    try:
+        with storage.database.write(durable=False):
+            return Status.OK, "the database takes writes"
+    except DatabaseBusy:
+        holder = locks.blame(storage.location) or "another process holds the write lock"
+        return Status.FAILED, f"{holder}; no job can be enqueued or claimed until its transaction ends"
+
+
 def _wal(path: Path) -> _Finding:
     size = wal.stat().st_size if (wal := Path(f"{path}-wal")).exists() else 0
     if size > _LARGE_WAL:
@@ -214,6 +228,21 @@ def _workers(client: Client) -> _Finding:
     if supervised and (empty := [pool.name for pool in client.config.pools if pool.name not in supervised]):
         return Status.WARNING, f"the pool {empty[0]!r} has no worker; reload walq-supervise, and read its log"
     return Status.OK, f"{len(live)} live"
+
+
+def _progress(client: Client) -> _Finding:
+    """Workers and keepers that are there, and are getting nowhere."""
+    workers = [worker for worker in client.storage.workers() if not liveness.is_gone(worker)]
+    now, here = client.storage.now(), [worker for worker in workers if liveness.is_here(worker.info)]
+    roles = {worker.keeper_pid: "keeper" for worker in here} | {worker.info.pid: "worker" for worker in here}
+    roles |= {worker.info.supervisor_pid: "supervisor" for worker in here if worker.info.supervisor_pid not in roles}
+    found = [f"{role} {pid} is stopped" for pid, role in roles.items() if pid and machine.is_stopped(pid)]
+    for worker in workers:
+        if liveness.is_renewed(worker, now):
+            found += [f"on {worker.info.host}, {line}" for line in worker.trouble.splitlines()]
+    if found:
+        return Status.FAILED, "; ".join(dict.fromkeys(found))
+    return Status.OK, "no process is stopped, and nothing keeps failing"
 
 
 def _queues(client: Client) -> _Finding:
@@ -251,14 +280,19 @@ def _admission(client: Client) -> _Finding:
 
 
 def _schedules(client: Client) -> _Finding:
-    """A schedule that fired while the clock was ahead stays silent until that time comes round again."""
-    records, now = client.storage.schedules(), client.storage.now()
-    ahead = [
-        f"{record.name!r} will not fire for {format_duration(record.next_at - now)}"
-        for record in records
-        if record.next_at > next_by_rule(record, now) + CLOCK_STEP
-    ]
-    if ahead:
-        cure = "the clock was set back, so if it is right now, run `walq schedules --reset NAME`"
-        return Status.FAILED, f"{', '.join(ahead)}; {cure}"
+    """A schedule that fired while the clock was ahead is silent until a keeper brings it back, or it is due."""
+    records, now, found = client.storage.schedules(), client.storage.now(), []
+    for record in records:
+        try:
+            by_rule = next_by_rule(record, now)
+        except Exception as error:
+            found.append(f"{record.name!r} cannot be read ({error}), so save it again or remove it")
+            continue
+        if record.next_at > by_rule + CLOCK_STEP:
+            found.append(
+                f"{record.name!r} will not fire for {format_duration(record.next_at - now)} because the clock was "
+                "set back, so if it is right now, run `walq schedules --reset NAME`"
+            )
+    if found:
+        return Status.FAILED, "; ".join(found)
     return Status.OK, f"{len(records)} defined, none ahead of its rule"

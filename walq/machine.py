@@ -34,6 +34,21 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
+def stop_mark(pid: int) -> int | None:
+    """None unless a signal or a debugger has the process stopped. The same number twice means that it has not run."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            return sum(process.num_ctx_switches())
+    return None
+
+
+def name(pid: int) -> str:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).name()
+    return "unknown"
+
+
 def mark_offspring() -> None:
     """Have the programs that this process starts say whose they are, whatever group or session they move to."""
     os.environ[_MARK] = f"{identity()}/{os.getpid()}"

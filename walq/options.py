@@ -187,7 +187,10 @@ class Meta(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @staticmethod
     def read(stored: str | None) -> Meta:
-        return msgspec.json.decode(stored or "{}", type=Meta)
+        try:
+            return msgspec.json.decode(stored or "{}", type=Meta)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InvalidOption(f"the options in the job's `meta` column cannot be read: {error}") from None
 
     def over(self, deployed: Options) -> Options:
         """The options that govern this job's runs."""

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from .job import to_datetime
 from .schedules import unpack
-from .storage.records import Count, ScheduleRecord, State, WorkerRecord
+from .storage import Storage
+from .storage.records import Count, ScheduleRecord, State
 
 
 class QueueStats(Struct):
@@ -64,19 +65,23 @@ def stats(counts: Iterable[Count], paused: Iterable[tuple[str, str]], now: float
     return Stats(totals, dict(sorted(queues.items())), paused_tasks)
 
 
-def is_active(schedule: ScheduleRecord, workers: Iterable[WorkerRecord]) -> bool:
-    return not schedule.declared or any(schedule.name in worker.info.schedules for worker in workers)
+def schedules(storage: Storage) -> list[Schedule]:
+    from .storage.liveness import is_live  # Loads psutil, which a producer otherwise does without.
+
+    workers, now = storage.workers(), storage.now()
+    declared = {name for worker in workers if is_live(worker, now) for name in worker.info.schedules}
+    return [_schedule(record, not record.declared or record.name in declared) for record in storage.schedules()]
 
 
-def schedule(record: ScheduleRecord, workers: Iterable[WorkerRecord]) -> Schedule:
-    timing, action = unpack(record)
-    active = is_active(record, workers)
+def _schedule(record: ScheduleRecord, active: bool) -> Schedule:
+    try:
+        timing, action = unpack(record)
+        what = (action.job.placement.task, str(timing), action.missed, action.overlap)
+    except DecodeError as error:
+        what, active = ("", f"unreadable ({error})", "", False), False
     return Schedule(
-        name=record.name,
-        task=action.job.placement.task,
-        rule=str(timing),
-        missed=action.missed,
-        overlap=action.overlap,
+        record.name,
+        *what,
         active=active,
         next_at=to_datetime(record.next_at) if active else None,
         last_at=None if record.last_at is None else to_datetime(record.last_at),

@@ -40,7 +40,7 @@ def schedules(
                 s.name,
                 s.task,
                 s.rule,
-                moment(s.next_at) or "no live worker declares it",
+                moment(s.next_at) or ("no live worker declares it" if s.task else "never"),
                 relative(s.last_at, now),
                 s.skipped,
             ]

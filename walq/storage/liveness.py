@@ -2,7 +2,7 @@
 
 from .. import machine
 from .protocol import CLOCK_STEP
-from .records import WorkerRecord
+from .records import WorkerInfo, WorkerRecord
 
 
 def is_renewed(worker: WorkerRecord, now: float) -> bool:
@@ -10,12 +10,23 @@ def is_renewed(worker: WorkerRecord, now: float) -> bool:
     return -CLOCK_STEP < now - worker.seen_at <= worker.info.lease
 
 
-def is_gone(worker: WorkerRecord, remote: bool) -> bool:
+def is_here(info: WorkerInfo) -> bool:
+    """Whether its process ids mean the same in this process."""
+    return bool(info.machine) and info.machine == machine.identity()
+
+
+def is_live(worker: WorkerRecord, now: float) -> bool:
+    """A dead worker stays registered until some keeper expires its lease."""
+    return is_renewed(worker, now) and not (is_here(worker.info) and machine.is_gone(worker.info.pid))
+
+
+def is_gone(worker: WorkerRecord) -> bool:
     """Whether the worker's whole tree is certainly gone, so that there is no need to wait for its lease."""
-    info, here = worker.info, machine.identity()
-    if not here or not info.machine:
-        return False
-    if info.machine != here:
-        rebooted = info.machine.partition("/")[0] != here.partition("/")[0]
-        return rebooted and not remote
-    return all(machine.is_gone(pid) for pid in (info.pid, info.supervisor_pid, worker.keeper_pid) if pid)
+    pids = (worker.info.pid, worker.info.supervisor_pid, worker.keeper_pid)
+    return is_here(worker.info) and all(machine.is_gone(pid) for pid in pids if pid)
+
+
+def is_from_before_boot(worker: WorkerRecord, now: float) -> bool:
+    """For a local database. Another boot id proves nothing alone, since a container may have one of its own."""
+    boots = {identity.partition("/")[0] for identity in (worker.info.machine, machine.identity())}
+    return len(boots - {""}) == 2 and now - worker.seen_at > worker.info.lease

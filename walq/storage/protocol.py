@@ -38,6 +38,8 @@ KEEPER = ""
 
 CLOCK_STEP = 600.0
 """A stored time this far in the future was written before the clock was set back."""
+CLOCK_SLACK = 10.0
+"""A start under a rate is never entered this far ahead, and a smaller step back of the clock is simply waited out."""
 AT_ONCE = 0.0
 """The time given for work that is left over, which is past by any clock."""
 QUIET = 0.005
@@ -238,7 +240,8 @@ class Storage(Protocol):
     def changed(self) -> bool:
         """Whether anyone else may have written since the last call. Cheap, and never a write."""
 
-    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None: ...
+    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float, trouble: str = "") -> None:
+        """Renew these leases, and store with each what keeps failing in its tree."""
 
     def workers(self) -> list[WorkerRecord]: ...
 
@@ -260,6 +263,7 @@ class Storage(Protocol):
         """Make some due jobs pending, expire some past their ttl, and tell some dependents of their parents' end.
 
         Returns when there is more to do. High priorities go first, and no queue waits for another's backlog.
+        A job that the database refuses to make pending is failed.
         """
 
     def prune(self, state: State, age: float | None, count: int | None) -> bool:
@@ -272,7 +276,7 @@ class Storage(Protocol):
         """Check the next small part of it. Returns the breaches mended, and whether this sweep has more parts."""
 
     def compact(self) -> None:
-        """Drop or merge bookkeeping that has grown old."""
+        """Drop or merge bookkeeping that has grown old, and bring back starts that the clock has left in the future."""
 
     def schedules(self) -> list[ScheduleRecord]: ...
 

@@ -211,8 +211,8 @@ class Outcome(Struct, frozen=True):
     failure: Failure | None = None
     attempted: bool = False
     crashed: bool = False
-    suspect: bool | None = None
-    """Whether the job must next run alone; None leaves it as it is."""
+    suspect: int | None = None
+    """How strongly the job is suspected. Above 0, it must next run alone. None leaves it as it is."""
 
 
 class Report(Struct):
@@ -260,7 +260,7 @@ class Held(Struct, frozen=True):
     task: str
     attempts: int
     crashes: int
-    suspect: bool
+    suspect: int
     cancelled: bool
     started_at: float
     meta: str | None
@@ -288,12 +288,13 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class WorkerRecord(Struct, frozen=True):
-    """`beat` rises with every sign of life."""
+    """`beat` rises with every sign of life. `trouble` is as its keeper last gave it."""
 
     info: WorkerInfo
     beat: int
     seen_at: float
     keeper_pid: int
+    trouble: str = ""
 
 
 class ScheduleRecord(Struct, frozen=True):

@@ -14,13 +14,16 @@ from typing import TYPE_CHECKING
 
 from ..errors import DatabaseBusy, StorageError
 from ..logs import Trouble
-from ..storage.protocol import NewerSchema
+from ..storage.protocol import DataRefused, NewerSchema
 from ..storage.records import Batch, Exchange, Report, Request, Streak
+from . import troubles
 from .announce import announce
+from .isolation import ISOLATED, LOOK, Isolation
 from .pacing import Pacing
+from .refused import record_apart
 from .run import Run
 from .run_times import RunTimes
-from .scoreboard import MAX_CLAIM, clock
+from .scoreboard import MAX_CLAIM, Board, clock
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -44,8 +47,14 @@ _STREAK = 0.001
 _is_ordered = attrgetter("ordered")
 
 
+def _send_back(runs: list[Run]) -> None:
+    for run in runs:
+        for member in run.members or (run,):
+            member.start_by = 0.0
+
+
 class Claims:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, board: Board) -> None:
         self._engine, self._slot, self._storage = engine, engine.slot, engine.client.storage
         self.report = Report()
         self._cells: list[int] = []
@@ -64,7 +73,8 @@ class Claims:
         self._last_queue = self._first_queue = ""
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
-        self._collect_at = self._pass_on_at = 0.0
+        self._collect_at = self._pass_on_at = self._broken_since = 0.0
+        self._isolation, self._barred = Isolation(board, self._slot), False
         self.pacing = Pacing(self._slot, engine.peers)
         self.unsynced = False
         self.must_sync = False
@@ -140,13 +150,20 @@ class Claims:
         )
 
     def exchange(self, request: Request | None, patience: float) -> list[Run] | None:
-        """The runs to start, or None if storage failed. What it did not record stays in the report."""
+        """The runs to start, or None to ask again after `pause`. What storage did not record stays in the report."""
+        if barred := bool(request and self._isolation.is_barred()):
+            if self.report:
+                self.exchange(None, patience)
+            self.sync()
+        self._barred = barred
+        if barred:
+            return None
         if self._failures or self._busy.failures:
             self._collect_garbage()
         slot, began = self._slot, clock()
         slot.exchanging = True
         try:
-            result = self.last = self._storage.exchange(slot.worker, self.report, request, patience)
+            result = self.last = self._record_and_claim(request, patience)
         except NewerSchema as error:
             self._engine.refuse(error)
             return None
@@ -169,6 +186,12 @@ class Claims:
         if result.error:
             self._failed(result.error, request)
             return None
+        if self._broken_since:
+            self._broken_since, slot.trouble = 0.0, ""
+        if request and result.jobs and result.jobs[0].suspect >= ISOLATED:
+            return self._hold_in_isolation(request, result, began)
+        if request:
+            self._isolation.release()
         if request and not self._engine.draining:
             self.pacing.claimed(len(result.jobs), result.emptied)
         if request and result.jobs:
@@ -177,11 +200,23 @@ class Claims:
             slot.drained_at = began
         return []
 
+    def _record_and_claim(self, request: Request | None, patience: float) -> Exchange:
+        storage, worker = self._storage, self._slot.worker
+        try:
+            return storage.exchange(worker, self.report, request, patience)
+        except DataRefused as error:
+            if not (self.report.streaks or self.report.outcomes):
+                raise
+            return Exchange(storage.now(), record_apart(storage, worker, self.report), error=error)
+
     def _failed(self, error: Exception, request: Request | None) -> None:
         if isinstance(error, DatabaseBusy):
             self._busy.failed(error)
             return
         self._broken.failed(error)
+        self._broken_since = self._broken_since or clock()
+        if clock() > self._broken_since + troubles.LASTING:
+            self._slot.trouble = troubles.describe(f"writing to the database in worker {self._slot.pid}", error)
         if request:
             self.report.abandoned.append(request.token)
 
@@ -206,14 +241,30 @@ class Claims:
         """After a sync that failed, jobs of ordered groups must go back. Returns how long to wait before that."""
         if not (self.must_sync and self.unsynced):
             return 0.0
-        for run in runs:
-            for member in run.members or (run,):
-                member.start_by = 0.0
+        _send_back(runs)
         return _SYNC_AGAIN
 
     def pause(self) -> float:
-        """How long to wait after an exchange that failed."""
+        """How long to wait after an exchange that gave None."""
+        if self._barred:
+            return LOOK
         return min(0.01 * 2 ** min(self._broken.failures, 8), 1.0) if self._broken.failures else 0.005
+
+    def _hold_in_isolation(self, request: Request, result: Exchange, began: float) -> list[Run]:
+        """The job is this worker's only one, so nothing is held up by waiting here."""
+        engine = self._engine
+
+        def wait(seconds: float) -> bool:
+            engine.waker.sleep(seconds)
+            return not engine.stopping
+
+        self.sync()
+        may_start = self._isolation.reserve(result.jobs[0], wait)
+        renewed = self._slot.fence_at - engine.lease * FENCE if self._storage.remote else clock()
+        runs = self._hold(request, result, max(began, renewed))
+        if not may_start:
+            _send_back(runs)
+        return runs
 
     def _hold(self, request: Request, result: Exchange, began: float) -> list[Run]:
         engine, slot, jobs, now = self._engine, self._slot, result.jobs, clock()

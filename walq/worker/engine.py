@@ -54,7 +54,7 @@ class Engine:
         self.ear = Ear(client.storage, None if client.storage.remote else pool.queues, self.waker)
         self.watchdog = Watchdog(slot, self.active, self.waker)
         self.conditions = Conditions(self.handlers, lambda unmet: self._publish(unmet=unmet))
-        self.claims = Claims(self)
+        self.claims = Claims(self, board)
         self._loop: asyncio.AbstractEventLoop | None = None
         self.threads = JobThreads()
         self._held_back: list[Run] = []

@@ -5,18 +5,21 @@ It holds nothing that cannot be read again from the scoreboard and the database,
 
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from ..config import Config
-from ..errors import DatabaseBusy, StorageError
+from ..errors import DatabaseBusy
 from ..logs import Trouble, log
 from ..storage import KEEPER, Storage
-from ..storage.protocol import CLOCK_STEP, NewerSchema
+from ..storage.protocol import CLOCK_SLACK, DataRefused
 from ..storage.records import Report
 from . import recovery, timetable
 from .claims import START_SOON
 from .leases import Leases
+from .refused import record_apart
 from .relay import Relay
 from .scoreboard import Board, Phase, Slot, clock
+from .troubles import Troubles
 from .waiting import Ear, Waker
 
 _WATCH = 0.01
@@ -53,18 +56,28 @@ class Keeper:
         self._poke, self._tell = poke, tell
         self._ear = Ear(storage, (KEEPER,), waker)
         self._taken_back: dict[int, set[tuple[int, int]]] = {}
-        self._quiet_since = self._looked = self._poked = self._cancels_read = self._compacted = 0.0
+        self._quiet_since = self._looked = self._poked = self._cancels_read = 0.0
         self._rung, self._unannounced, self._written = True, False, False
         self._next_change = _NEVER
         self._epoch = -_NEVER
         self._known: set[int] = set()
-        self._leases = Leases(storage, board, config.lease, revoke)
+        self._troubles = Troubles(config.lease)
+        self._leases = Leases(storage, board, config.lease, revoke, self._troubles)
         self.tend_leases = self._leases.tend
-        self._timetable = timetable.Timetable(storage)
+        self._timetable = timetable.Timetable(storage, self._troubles)
         # Each duty returns the seconds until it is next due.
-        duties = [self.tend_leases, self._look, self._prune, self._sweep, *([self._check_drained] if drain else [])]
-        self._due: dict[Callable[[], float], float] = dict.fromkeys(duties, 0.0)
-        self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("housekeeping")
+        self._duties: dict[Callable[[], float], str] = {
+            self.tend_leases: "renewing leases",
+            self._follow_clock: "reading the schedules' times",
+            self._look: "looking at the queue",
+            self._prune: "deleting old jobs",
+            self._compact: "compacting statistics and rates",
+            self._sweep: "checking the bookkeeping",
+            self._report: "reporting",
+            **({self._check_drained: "checking whether the queue is drained"} if drain else {}),
+        }
+        self._due = dict.fromkeys(self._duties, 0.0)
+        self._busy = Trouble("reaching the database", after=5)
 
     def run(self, stopped: Callable[[], bool]) -> None:
         """Raises NewerSchema."""
@@ -85,14 +98,15 @@ class Keeper:
             self._ear.close()
 
     def _step(self) -> float:
-        self._attempt(self.settle_dead)
-        self._attempt(self._take_back)
+        for slot in self._dead():
+            self._attempt(f"settling the jobs of dead worker {slot.pid}", partial(self._settle, slot))
+        self._attempt("handing back jobs", self._take_back)
         if not (ready := {slot.worker for slot in self._board.ready()}) <= self._known:
             self._due[self.tend_leases] = 0.0  # So that others learn at once who answers for the new worker.
         self._known = ready
         for duty, due in self._due.items():
             if clock() >= due:
-                pause = self._attempt(duty)
+                pause = self._attempt(self._duties[duty], duty)
                 self._due[duty] = clock() + (min(_DOZE, self._config.lease / 10) if pause is None else pause)
         self._board.dozing = True
         if any(slot.batching for slot in self._board.ready()):
@@ -106,26 +120,28 @@ class Keeper:
             self._rung = True
             self._due[self._look] = min(self._due[self._look], self._looked + _WATCH)
 
-    def _attempt(self, duty: Callable[[], float | None]) -> float | None:
+    def _attempt(self, what: str, duty: Callable[[], float | None]) -> float | None:
         self._board.ticked_at = clock()
         try:
-            pause = duty()
-        except NewerSchema:
-            raise
-        except (StorageError, ExceptionGroup) as error:
-            (self._busy if isinstance(error, DatabaseBusy) else self._broken).failed(error)
+            pause = self._troubles.attempt(what, duty)
+        except DatabaseBusy as error:
+            self._busy.failed(error)
             return None
-        if duty == self.tend_leases:
+        if duty == self.tend_leases and pause is not None:
             self._busy.ended()
-            self._broken.ended()
         return pause
 
+    def _dead(self) -> list[Slot]:
+        return [slot for slot in self._board.slots if slot.phase == Phase.DEAD]
+
+    def _settle(self, slot: Slot) -> None:
+        recovery.settle_dead(self._storage, slot, self._config.kill_grace)
+        slot.phase = Phase.EMPTY
+        self._tell()
+
     def settle_dead(self) -> None:
-        for slot in self._board.slots:
-            if slot.phase == Phase.DEAD:
-                recovery.settle_dead(self._storage, slot, self._config.kill_grace)
-                slot.phase = Phase.EMPTY
-                self._tell()
+        for slot in self._dead():
+            self._settle(slot)
 
     def _take_back(self) -> None:
         """Where one job of a batch runs long, commit those before it and hand back those after it."""
@@ -136,7 +152,10 @@ class Keeper:
             outcomes = recovery.overtaken(slot, self._storage.now() - clock())
             done = self._taken_back.get(slot.worker, set())
             if fresh := [outcome for outcome in outcomes if (outcome.id, outcome.token) not in done]:
-                self._storage.exchange(slot.worker, Report(outcomes=fresh), None, _DOZE)
+                try:
+                    self._storage.exchange(slot.worker, Report(outcomes=fresh), None, _DOZE)
+                except DataRefused:
+                    record_apart(self._storage, slot.worker, Report(outcomes=fresh))
                 self._storage.sync()
             taken_back[slot.worker] = {(outcome.id, outcome.token) for outcome in outcomes}
             if outcomes and clock() > slot.busy_at + 3 * START_SOON:
@@ -148,13 +167,14 @@ class Keeper:
         storage, rung = self._storage, self._rung
         self._looked, self._rung = clock(), False
         changed = storage.changed()
-        if (epoch := storage.now() - clock()) < self._epoch - CLOCK_STEP:
-            storage.compact()  # The clock was set back, which would leave every rate spent.
+        if (epoch := storage.now() - clock()) < self._epoch - CLOCK_SLACK:
+            log.warning("the clock was set back", seconds=round(self._epoch - epoch))
+            self._due[self._follow_clock] = self._due[self._compact] = 0.0  # Or every rate would stay spent.
         self._epoch = epoch
         if changed or rung or storage.now() >= self._next_change:
             self._next_change = 0.0  # Should any of this fail, the next look does it again.
-            next_change = self._timetable.advance()
-            self._next_change = _NEVER if next_change is None else next_change
+            if self._troubles.attempt("releasing due jobs", self._advance) is None:
+                self._next_change = storage.now() + self._troubles.pause
         self._unannounced |= changed
         if self._unannounced and clock() >= self._poked + _DOZE:
             self._poked, self._unannounced = clock(), False
@@ -164,6 +184,25 @@ class Keeper:
             self._cancels_read = clock()
             self._pass_on_cancels()
         return max(min(self._next_change - storage.now(), _DOZE), 0.0)
+
+    def _advance(self) -> float:
+        next_change = self._timetable.advance()
+        self._next_change = _NEVER if next_change is None else next_change
+        return self._next_change
+
+    def _follow_clock(self) -> float:
+        self._timetable.check_clock()
+        self._next_change = 0.0
+        return _NEVER
+
+    def _report(self) -> float:
+        """The board is for /health. The next renewal of the leases takes it to the database, for `walq doctor`."""
+        before = self._board.trouble
+        lines = [*self._troubles.lasting(), *(slot.trouble for slot in self._board.ready())]
+        self._board.trouble = "\n".join(filter(None, lines))
+        if self._board.trouble != before:
+            self._due[self.tend_leases] = 0.0
+        return 4 * _DOZE
 
     def _poke_idle(self) -> None:
         for slot in self._board.ready():
@@ -186,11 +225,12 @@ class Keeper:
         began = clock()
         if timetable.prune(self._storage, self._config):
             return clock() - began  # Retention is never urgent.
-        if began > self._compacted + _COMPACT:
-            self._storage.compact()
-            self._compacted = began
         ages = [keep.age for keep in self._config.retention.values() if keep.age is not None]
         return max(min([_PRUNE, *ages]), _DOZE)
+
+    def _compact(self) -> float:
+        self._storage.compact()
+        return _COMPACT
 
     def _sweep(self) -> float:
         began = clock()

@@ -1,13 +1,15 @@
 """Renewing this tree's leases and expiring the lapsed ones of others.
 
 No wall clock is compared, so none can be wrong. A lease has lapsed once this keeper has itself watched the
-worker's beat stand still for the lease's length, during time in which the database took writes.
+worker's beat stand still for the lease's length, during time in which the database took writes. The one exception
+is a worker of another boot that, when first seen, has already been silent for that long.
 """
 
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from .. import machine
 from ..errors import StorageError
@@ -16,6 +18,7 @@ from ..storage.records import WorkerInfo, WorkerRecord
 from . import recovery
 from .claims import FENCE
 from .scoreboard import Board, Phase, Slot, clock
+from .troubles import Troubles
 
 _RENEWALS = 6
 
@@ -36,9 +39,18 @@ class Roster:
         return workers
 
 
+def _tree(info: WorkerInfo) -> tuple[str, str, int]:
+    return info.host, info.machine, info.supervisor_pid
+
+
 class Leases:
-    def __init__(self, storage: Storage, board: Board, lease: float, revoke: Callable[[Slot], None]) -> None:
+    def __init__(
+        self, storage: Storage, board: Board, lease: float, revoke: Callable[[Slot], None], troubles: Troubles
+    ) -> None:
         self._storage, self._board, self._lease, self._revoke = storage, board, lease, revoke
+        self._troubles = troubles
+        self._in_company: set[int] = set()
+        """Workers that held jobs beside one that has been expired, which leaves no trace of that."""
         self._silent: dict[int, tuple[int, float]] = {}
         self._last = 0.0
         self._roster = Roster(storage)
@@ -52,16 +64,31 @@ class Leases:
             if slot.worker not in workers:
                 self._revoke(slot)
         elapsed, self._last = now - self._last, now
+        new = workers.keys() - self._silent.keys()
+        self._in_company &= workers.keys()
         self._silent = {key: self._silence(worker, elapsed) for key, worker in workers.items()}
         for key, worker in workers.items():
             lapsed = self._silent[key][1] >= worker.info.lease
             if key not in own:
-                if lapsed or liveness.is_gone(worker, self._storage.remote):
-                    self._end_strays(worker.info)
-                    recovery.expire(self._storage, worker)
+                if lapsed or liveness.is_gone(worker) or (key in new and self._is_from_before_boot(worker)):
+                    what = f"expiring the lease of worker {worker.info.pid} on {worker.info.host}"
+                    self._troubles.attempt(what, partial(self._expire, worker, workers))
             elif lapsed and own[key] in ready:
                 self._revoke(own[key])
         return min([self._lease, *(worker.info.lease for worker in workers.values())]) / _RENEWALS
+
+    def _is_from_before_boot(self, worker: WorkerRecord) -> bool:
+        return not self._storage.remote and liveness.is_from_before_boot(worker, self._storage.now())
+
+    def _expire(self, worker: WorkerRecord, workers: dict[int, WorkerRecord]) -> None:
+        info, held = worker.info, self._storage.held
+        self._end_strays(info)
+        if info.id not in self._in_company and held(info.id):
+            others = {
+                key for key, w in workers.items() if key != info.id and _tree(w.info) == _tree(info) and held(key)
+            }
+            self._in_company |= others and {info.id, *others}
+        recovery.expire(self._storage, worker, alone=info.id not in self._in_company)
 
     def stand_in(self, ended: threading.Event) -> None:
         """For a thread of its own. On a server, the keeper may wait for a lock that no renewal needs."""
@@ -76,7 +103,7 @@ class Leases:
         storage, began = self._storage, clock()
         # A stopped process runs nothing, so it is left to lapse. One that merely holds the GIL is renewed.
         alive = {slot.worker: slot for slot in ready if not machine.is_stopped(slot.pid)}
-        storage.heartbeat(list(alive), os.getpid(), self._lease / _RENEWALS)
+        storage.heartbeat(list(alive), os.getpid(), self._lease / _RENEWALS, self._board.trouble)
         workers = self._roster.workers()
         self._board.renewed_at = clock()
         for key, slot in alive.items():
@@ -93,5 +120,5 @@ class Leases:
     @staticmethod
     def _end_strays(info: WorkerInfo) -> None:
         """The programs that a dead tree's jobs were running must not run on beside the jobs' next attempts."""
-        if info.machine == machine.identity() and info.pid != info.supervisor_pid and machine.is_gone(info.pid):
+        if liveness.is_here(info) and info.pid != info.supervisor_pid and machine.is_gone(info.pid):
             machine.kill_offspring(info.pid, info.session)

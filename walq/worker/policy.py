@@ -16,6 +16,7 @@ _CAUSE_CHARACTERS = 2000
 _TRACEBACK_CHARACTERS = 32_000
 _BUSY_DELAY = 1.0
 _MOST_BUSY = 5
+_MOST_SUSPECTED = 10
 _chance = random.SystemRandom().random
 
 
@@ -94,9 +95,27 @@ def crashed(job: Held, started: float, now: float, cause: str, options: Options)
     """The job is known to have been running, alone, when its worker died. It runs again at once, and alone."""
     state = State.FAILED if job.crashes + 1 >= options.max_crashes else State.PENDING
     failure = Failure(now, job.attempts + 1, "crash", cause)
-    return Outcome(job.id, job.token, state, started, now, failure=failure, crashed=True, suspect=True)
+    return Outcome(job.id, job.token, state, started, now, failure=failure, crashed=True, suspect=job.suspect or 1)
 
 
 def suspected(job: Held, started: float) -> Outcome:
     """The job may have killed its worker. That is free, and it next runs alone to find out."""
-    return Outcome(job.id, job.token, State.PENDING, started, suspect=True)
+    return Outcome(job.id, job.token, State.PENDING, started, suspect=job.suspect or 1)
+
+
+def vanished(job: Held, now: float, cause: str, options: Options, alone: bool) -> Outcome:
+    """The job's whole process tree died. A suspect that was `alone` there is charged, and any other job suspected more.
+
+    Where no job can be given its tree, as among several in-process workers, that must still end.
+    """
+    if job.suspect and (alone or job.suspect >= _MOST_SUSPECTED):
+        return crashed(job, job.started_at, now, cause, options)
+    return replace(suspected(job, job.started_at), suspect=job.suspect + 1)
+
+
+def refused(job: Held, outcome: Outcome, now: float, error: Exception) -> Outcome:
+    """The database will never take this outcome."""
+    cause = _storable(f"the database refused to record the job as {outcome.state}: {error}", _CAUSE_CHARACTERS)
+    failure = Failure(now, job.attempts + 1, "error", cause)
+    ran = outcome.started is not None
+    return Outcome(job.id, job.token, State.FAILED, outcome.started, now, failure=failure, attempted=ran)

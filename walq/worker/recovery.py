@@ -1,15 +1,21 @@
 """Outcomes that a keeper decides for a worker: one that is held up, one that died, or one whose lease expired."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import DecodeError
 
 from ..catalog import Definition
+from ..errors import InvalidOption
 from ..logs import log
 from ..options import Meta, Options
 from ..storage import Storage
-from ..storage.records import Failure, Held, Outcome, State, WorkerRecord
+from ..storage.protocol import DataRefused
+from ..storage.records import Failure, Held, Outcome, Report, State, WorkerRecord
 from . import policy
 from .announce import announce
 from .claims import START_SOON
+from .refused import record_apart
 from .scoreboard import DONE, HELD, MARGIN, RECORDING, RUNNING, Cell, Killed, Slot, clock
 
 
@@ -33,14 +39,21 @@ class _Catalog:
 
     def options(self, job: Held) -> Options:
         self._stored = self._storage.catalog() if self._stored is None else self._stored
-        stored = self._stored.get(job.task)
-        return Meta.read(job.meta).over(Definition.read(stored).options if stored else Options())
+        options = Options()
+        with suppress(InvalidOption, DecodeError):  # The worker that next takes a job with unreadable options fails it.
+            options = Definition.read(stored).options if (stored := self._stored.get(job.task)) else options
+            options = Meta.read(job.meta).over(options)
+        return options
 
 
 def _evict(
     storage: Storage, worker: int, beat: int | None, held: Sequence[Held], outcomes: Sequence[Outcome], lost: bool
 ) -> bool:
-    settled = storage.evict(worker, beat, outcomes, lost)
+    try:
+        settled = storage.evict(worker, beat, outcomes, lost)
+    except DataRefused:
+        settled = record_apart(storage, worker, Report(outcomes=list(outcomes)))
+        storage.evict(worker, None, [], lost)
     jobs = {job.id: job for job in held}
     for outcome in outcomes if settled else ():
         if job := jobs.get(outcome.id):
@@ -72,6 +85,11 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
             outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))
         elif slot.killed == Killed.FROZEN:
             outcomes.append(policy.suspected(job, started))  # Alone, it has no dispatcher writing beside it.
+        elif slot.killed == Killed.STOPPED and job.suspect and len(running) == 1:
+            cause = f"worker {slot.pid} was stopped, and was killed for not going on"
+            outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
+        elif slot.killed == Killed.STOPPED:
+            outcomes.append(policy.suspected(job, started))  # A job can stop its own worker, as by reading a terminal.
         elif slot.killed:
             outcomes.append(Outcome(job.id, job.token, State.PENDING, started))
         elif len(running) == 1 and (job.suspect or not recording):
@@ -89,16 +107,11 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     _evict(storage, slot.worker, None, held, outcomes, lost)
 
 
-def expire(storage: Storage, worker: WorkerRecord) -> None:
-    """With no slot to tell what ran, every job is a suspect. One that already was ran alone, and is charged."""
+def expire(storage: Storage, worker: WorkerRecord, alone: bool) -> None:
+    """With no slot to tell what ran, every job is a suspect. `alone` says that no other worker of its tree held any."""
     info, now, catalog = worker.info, storage.now(), _Catalog(storage)
     cause = f"worker {info.pid} on {info.host} vanished, and its lease expired"
     held = storage.held(info.id)
-    outcomes = [
-        policy.crashed(job, job.started_at, now, cause, catalog.options(job))
-        if job.suspect
-        else policy.suspected(job, job.started_at)
-        for job in held
-    ]
+    outcomes = [policy.vanished(job, now, cause, catalog.options(job), alone) for job in held]
     if _evict(storage, info.id, worker.beat, held, outcomes, lost=True):
         log.warning("lease expired", worker_pid=info.pid, host=info.host, jobs=len(held))

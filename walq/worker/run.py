@@ -122,13 +122,14 @@ class Run(CurrentJob):
             return None
         host.reals[cell + STARTED] = now  # Only now, so that an expired job keeps its ttl if this worker dies.
         try:
+            timeout = (self.handler.options if job.meta is None else self.options).timeout
             arguments = self.handler.decode(job.args)
         except Exception as error:
             if not (isinstance(error, InvalidArguments) and self._wait_for_newer_code(error)):
                 self._refuse(error)
             return None
         host.active[cell] = self
-        if (timeout := (self.handler.options if job.meta is None else self.options).timeout) is not None:
+        if timeout is not None:
             self.deadline = host.reals[cell + DEADLINE] = now + timeout
             host.watchdog.expect(self.deadline)
         running.set(self)
@@ -211,7 +212,7 @@ class Run(CurrentJob):
         started, now = self._times()
         cause, trace = policy.describe(error)
         failure = Failure(now, self.attempt, "error", cause, "" if isinstance(error, InvalidArguments) else trace)
-        self._conclude(policy.charged(self.id, self._token, started, failure, self.options, fatal=True))
+        self._conclude(policy.charged(self.id, self._token, started, failure, self.handler.options, fatal=True))
 
     def _outcome_of(self, error: BaseException | None) -> Outcome:
         (started, now), options = self._times(), self.options

@@ -27,6 +27,9 @@ clock = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 MARGIN = 0.005
 """Far longer than one core's store takes to reach another."""
 
+SUSPENSION = 0.5
+"""A process that wakes this much later than it meant to was suspended, and that time counts against no job."""
+
 MAX_CLAIM = 512
 CELLS = MAX_CONCURRENCY + MAX_CLAIM + MAX_BATCH
 RESULT_BYTES = 256
@@ -39,6 +42,7 @@ ID, TOKEN, START_BY, STARTED, FINISHED, DEADLINE, CANCEL_ID, CANCEL_AT, RESULT_S
 _CELL = struct.Struct("qqddddqdqq")
 _WORDS = STATE + 1
 _HEADER = 4096
+_TROUBLE_AT = 512
 _CELLS_AT = _HEADER
 _RESULTS_AT = _CELLS_AT + CELLS * _CELL.size
 _MESSAGE_AT = _RESULTS_AT + CELLS * RESULT_BYTES
@@ -70,6 +74,7 @@ class Killed(IntEnum):
     SHUTDOWN = 2
     LEASE = 3
     FROZEN = 4
+    STOPPED = 5
 
 
 class Cell(NamedTuple):
@@ -114,6 +119,20 @@ class _Field(Generic[T]):
         (shared.reals if self._real else shared.words)[self._index] = value  # type: ignore[call-overload]
 
 
+class _Text:
+    """A text of some greatest size. Of a longer one, the end is kept."""
+
+    def __init__(self, at: int, size: int) -> None:
+        self._at, self._size = at, size
+
+    def __get__(self, shared: _Shared, _: type) -> str:
+        return shared.memory[self._at : shared.memory.find(b"\0", self._at)].decode(errors="replace")
+
+    def __set__(self, shared: _Shared, text: str) -> None:
+        data = text.encode(errors="backslashreplace")[1 - self._size :] + b"\0"
+        shared.memory[self._at : self._at + len(data)] = data
+
+
 class Slot(_Shared):
     # Written by the supervisor and the keeper.
     phase = _Field(int)
@@ -135,6 +154,8 @@ class Slot(_Shared):
     loaded = _Field(int)
     turned_at = _Field(float)
     """When the dispatcher last ran, and so when no job was holding the event loop or the GIL."""
+    watched_at = _Field(float)
+    """When the watchdog last looked. The cells' deadlines allow for any suspension before that."""
     _version = _Field(int)
     _used = _Field(int)
     retiring = _Field(int)
@@ -148,6 +169,10 @@ class Slot(_Shared):
     """When it will next claim, while it lets a trickle of jobs gather."""
     drained_at = _Field(float)
     """When the latest claim began that found nothing to run, now or once a rate allows."""
+    trouble = _Text(_TROUBLE_AT, _HEADER - _TROUBLE_AT)
+    """The error that it keeps meeting in the database, if any."""
+    message = _Text(_MESSAGE_AT, _MESSAGE_BYTES)
+    """Why the worker could not boot."""
 
     def __init__(self) -> None:
         super().__init__(_MESSAGE_AT + _MESSAGE_BYTES)
@@ -160,16 +185,6 @@ class Slot(_Shared):
         self.message = ""
         self._free, self._taken = [], 0
         self.worker, self.phase = worker, Phase.BOOTING
-
-    @property
-    def message(self) -> str:
-        """Why the worker could not boot."""
-        return self.memory[_MESSAGE_AT : self.memory.find(b"\0", _MESSAGE_AT)].decode(errors="replace")
-
-    @message.setter
-    def message(self, text: str) -> None:
-        data = text.encode(errors="backslashreplace")[1 - _MESSAGE_BYTES :] + b"\0"
-        self.memory[_MESSAGE_AT : _MESSAGE_AT + len(data)] = data
 
     @property
     def room(self) -> int:
@@ -260,6 +275,11 @@ class Board(_Shared):
     ticked_at = _Field(float)
     spooling = _Field(int)
     """A spool may hold files that are not jobs yet."""
+    trouble = _Text(_TROUBLE_AT, _HEADER - _TROUBLE_AT)
+    """What keeps failing in the keeper or a worker, a line for each."""
+    reserved_by = _Field(int)
+    """The worker that has the tree to itself until `reserved_until`. See `isolation`."""
+    reserved_until = _Field(float)
 
     def __init__(self, slots: int) -> None:
         super().__init__(_HEADER)

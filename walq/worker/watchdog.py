@@ -3,11 +3,14 @@
 An async handler is cancelled. A plain handler gets `Interrupted` raised in it: by a signal on the main thread,
 which also ends a blocking call, and otherwise at its next line of Python. One that survives this is the
 supervisor's to kill.
+
+Time in which the process was suspended is added to the deadlines. To notice it, the watchdog ticks while there are any.
 """
 
 from __future__ import annotations
 
 import ctypes
+import resource
 import signal
 import sys
 import threading
@@ -17,7 +20,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from ..errors import Interrupted
-from .scoreboard import CANCEL_ID, Slot, clock
+from .scoreboard import CANCEL_ID, DEADLINE, SUSPENSION, Slot, clock
 from .waiting import Waker
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 BREAK = signal.SIGRTMIN + 1
 _NEVER = float("inf")
 _AGAIN = 0.02
+_TICK = 0.25
 
 
 def _in_storage(frame: FrameType | None) -> bool:
@@ -39,6 +43,11 @@ def _in_storage(frame: FrameType | None) -> bool:
 
 def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None)
+
+
+def _sleeps() -> int:
+    """How often this thread has gone to sleep."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 class Watchdog:
@@ -91,14 +100,28 @@ class Watchdog:
             _raise_in(threading.get_ident(), None)
 
     def _watch(self) -> None:
+        sleeps = _sleeps()
         while True:
             with suppress(Empty):
-                wait = None if self._planned == _NEVER else min(max(self._planned - clock(), 0), 3600)
+                wait = None if self._planned == _NEVER else min(max(self._planned - clock(), 0), _TICK)
                 if not self._nudges.get(timeout=wait):
                     return
             now, planned, self._planned = clock(), self._planned, _NEVER
+            before, sleeps = sleeps, _sleeps()
+            self._excuse_suspension(now, sleeps - before)
             times = [self._attend(run, now) for run in list(self._active.values())]
             self._planned = min([planned if planned > now else _NEVER, *times])
+
+    def _excuse_suspension(self, now: float, sleeps: int) -> None:
+        """A job that holds the GIL makes this thread late too, but then it keeps waking to ask for the GIL."""
+        expected = _TICK + 2 * sleeps * sys.getswitchinterval()
+        for run in list(self._active.values()):
+            lost = now - max(self._slot.watched_at, run.started) - expected
+            if lost > SUSPENSION and run.deadline and (run.leader or run)._interruption is None:
+                run.deadline += lost
+                if self._active.get(run.cell) is run:
+                    self._slot.reals[run.cell + DEADLINE] = run.deadline
+        self._slot.watched_at = now
 
     def _attend(self, member: Run, now: float) -> float:
         """Returns when this run next needs a look."""

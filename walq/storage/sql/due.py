@@ -1,5 +1,7 @@
 """Jobs whose time has come: to be pending, or to expire. Each step is bounded, however many there are."""
 
+from collections.abc import Sequence
+
 from ..records import State
 from .database import Row, Session
 from .reading import in_state
@@ -42,6 +44,17 @@ def expire(session: Session, now: float) -> None:
         end_waiting(session, [job_id for (job_id,) in late], State.EXPIRED, now)
 
 
+def still_due(session: Session, ids: Sequence[int], now: float) -> list[int]:
+    sql = """SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND state || '' = 'scheduled' AND due <= :now
+        ORDER BY id FOR UPDATE SKIP LOCKED"""
+    return [job_id for (job_id,) in session.rows(sql, ids=ids, now=now)]
+
+
+def make_pending(session: Session, ids: Sequence[int]) -> None:
+    sql = "UPDATE walq_jobs SET state = 'pending' WHERE id IN :ids RETURNING id, state, queue"
+    now_waiting(session, session.rows(sql, ids=ids))
+
+
 class Releaser:
     """Makes due jobs pending.
 
@@ -51,15 +64,17 @@ class Releaser:
 
     def __init__(self) -> None:
         self._below, self._after = _ABOVE_ALL, ""
+        self.chosen: list[int] = []
+        """The jobs of the last step, among which is the one to blame if the database refused it."""
 
     def release(self, session: Session, now: float) -> None:
         sql = f"SELECT id FROM {_BY_TIME} AND due <= :now ORDER BY due LIMIT {STEP + 1} FOR UPDATE SKIP LOCKED"
         ids = [job_id for (job_id,) in session.rows(sql, now=now)]
         if len(ids) > STEP:
             ids = self._choose(session, ids, now)
+        self.chosen = ids
         if ids:
-            sql = "UPDATE walq_jobs SET state = 'pending' WHERE id IN :ids RETURNING id, state, queue"
-            now_waiting(session, session.rows(sql, ids=ids))
+            make_pending(session, ids)
 
     def _choose(self, session: Session, oldest: list[int], now: float) -> list[int]:
         first, rest = _by_priority(session, _ABOVE_ALL, _FIRST_SHARE, now)

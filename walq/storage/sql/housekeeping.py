@@ -1,13 +1,14 @@
 """Work of any size, done in short transactions with breaks between them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ...errors import DatabaseBusy
-from ..protocol import AT_ONCE, Breach
+from ..protocol import AT_ONCE, Breach, DataRefused
 from ..records import State
-from . import due, rechecks, repair, tallies
+from ..refusals import write_apart
+from . import due, placing, rechecks, repair, tallies
 from .database import PATIENCE, Database, Deadlock, Row, Session
 from .retention import Retention
 
@@ -66,6 +67,28 @@ class Housekeeping:
                     seen, moved_at = untold, time.monotonic()
         self._db.sync()
 
+    def _release(self) -> None:
+        def release(ids: Sequence[int]) -> None:
+            with self._piece() as session:
+                due.make_pending(session, due.still_due(session, ids, self._db.now()))
+
+        def fail(job: int, error: DataRefused) -> None:
+            with self._piece() as session:
+                if due.still_due(session, [job], now := self._db.now()):
+                    placing.end_with_cause(
+                        session, job, State.FAILED, f"the database refused to make it pending: {error}", now
+                    )
+
+        try:
+            with self._piece() as session:
+                self._releaser.release(session, self._db.now())
+        except DataRefused:
+            write_apart(self._releaser.chosen, release, fail)
+
+    def _expire(self) -> None:
+        with self._piece() as session:
+            due.expire(session, self._db.now())
+
     def advance(self) -> float | None:
         with self._db.read() as session:
             times, untold = due.next_times(session), rechecks.listed(session)
@@ -75,12 +98,11 @@ class Housekeeping:
                 tallies.move_log(session, *logged)
         steps = [
             step
-            for step, at in zip((self._releaser.release, due.expire), times, strict=True)
+            for step, at in zip((self._release, self._expire), times, strict=True)
             if at is not None and at <= self._db.now()
         ]
         for step in steps:
-            with self._piece() as session:
-                step(session, self._db.now())
+            step()
         if untold:
             self._tell_more(untold)
         if steps or untold:

@@ -48,7 +48,7 @@ def place(session: Session, jobs: Mapping[int, NewJob | str], now: float) -> int
     for job_id, queue, group, was_ordered, enqueued_at, args in rows:
         job = jobs[job_id]
         if isinstance(job, str):
-            _end(session, job_id, State.FAILED, job, now)
+            end_with_cause(session, job_id, State.FAILED, job, now)
         elif args and args != job.args:
             continue  # It was debounced meanwhile, and is read again.
         elif (holder := _holder(session, job)) not in (None, job_id):
@@ -132,9 +132,11 @@ def _give_way(session: Session, job_id: int, job: NewJob, holder: int, now: floa
         tallies = Tallies(now)
         tell_dependents(session, [holder], now, tallies)
         tallies.write(session)
-    _end(session, job_id, State.CANCELLED, f"it is a duplicate of job {holder}, which holds its unique key", now)
+    end_with_cause(
+        session, job_id, State.CANCELLED, f"it is a duplicate of job {holder}, which holds its unique key", now
+    )
 
 
-def _end(session: Session, job_id: int, state: State, cause: str, now: float) -> None:
+def end_with_cause(session: Session, job_id: int, state: State, cause: str, now: float) -> None:
     record_errors(session, [(job_id, Failure(now, 0, "error", cause))])
     end_waiting(session, [job_id], state, now)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.json import decode
 
 from ...units import Rate
-from ..protocol import CLOCK_STEP
+from ..protocol import CLOCK_SLACK
 from ..records import Claimed
 from . import parking
 from .admission import as_json
@@ -122,10 +122,16 @@ def refund(session: Session, unstarted: Sequence[tuple[int, int]]) -> None:
 
 def compact(session: Session, now: float) -> None:
     """Forget starts that have left their window, and pull back any that a clock step left in the future."""
-    ahead = "keep_until > :future AND at > :future"
-    if keys := session.rows(f"SELECT DISTINCT rate_key || '' FROM walq_starts WHERE {ahead}", future=now + CLOCK_STEP):
-        session.claims.lock_rates([key for (key,) in keys])
-        sql = f"UPDATE walq_starts SET at = :now, keep_until = keep_until - at + :now WHERE {ahead}"
-        session.run(sql, now=now, future=now + CLOCK_STEP)
+    ahead = "keep_until > :after AND at > :after"
+    rows = session.rows(f"SELECT DISTINCT rate_key || '' FROM walq_starts WHERE {ahead}", after=now + CLOCK_SLACK)
+    if keys := [key for (key,) in rows]:
+        session.claims.lock_rates(keys)
+        # All that are ahead, or those just ahead would come after later ones, whose totals are higher.
+        session.run(
+            f"""UPDATE walq_starts SET at = :after, keep_until = keep_until - at + :after
+            WHERE {ahead} AND rate_key || '' IN :keys""",
+            after=now,
+            keys=keys,
+        )
         parking.reopen_rates(session)
     session.run("DELETE FROM walq_starts WHERE keep_until < :now", now=now)

@@ -54,7 +54,7 @@ def get(session: Session, ids: Sequence[int]) -> list[JobRecord]:
     rows = session.rows(
         """SELECT id, state, queue, task, group_name, rate_key, priority, enqueued_at, due,
             CASE WHEN args = '' THEN (SELECT p.args FROM walq_payloads AS p WHERE p.job = j.id) ELSE args END,
-            meta, unique_key, ttl, scheduled_for, started_at, finished_at, attempts, crashes, suspect = 1,
+            meta, unique_key, ttl, scheduled_for, started_at, finished_at, attempts, crashes, suspect > 0,
             open_parents, worker, progress, result, ordered,
             EXISTS (SELECT 1 FROM walq_errors AS e WHERE e.job = j.id)
         FROM walq_jobs AS j WHERE id IN :ids ORDER BY id""",

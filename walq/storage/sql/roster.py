@@ -12,6 +12,7 @@ from .database import Session
 from .settling import RUNNING, settle
 from .tallies import Tallies
 
+_USUAL_LEASE = 30.0
 _read_info = msgspec.json.Decoder(WorkerInfo).decode
 
 
@@ -42,19 +43,26 @@ def update(session: Session, worker: WorkerInfo) -> None:
     session.run("UPDATE walq_workers SET info = :info WHERE id = :id", id=worker.id, info=info)
 
 
-def heartbeat(session: Session, workers: Sequence[int], keeper_pid: int, now: float) -> None:
-    sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper = :pid WHERE id IN :ids"
-    session.run(sql, ids=workers, now=now, pid=keeper_pid)
+def heartbeat(session: Session, workers: Sequence[int], keeper_pid: int, trouble: str, now: float) -> None:
+    sql = "UPDATE walq_workers SET beat = beat + 1, seen_at = :now, keeper = :pid, trouble = :trouble WHERE id IN :ids"
+    session.run(sql, ids=workers, now=now, pid=keeper_pid, trouble=trouble)
+
+
+def _info(worker: int, stored: str) -> WorkerInfo:
+    try:
+        return _read_info(stored)
+    except msgspec.DecodeError:  # Its lease can still be renewed and expired.
+        return WorkerInfo(worker, _USUAL_LEASE, host="unknown")
 
 
 def workers(session: Session) -> list[WorkerRecord]:
-    rows = session.rows("SELECT info, beat, seen_at, keeper FROM walq_workers")
-    return [WorkerRecord(_read_info(info), *rest) for info, *rest in rows]
+    rows = session.rows("SELECT id, info, beat, seen_at, keeper, trouble FROM walq_workers")
+    return [WorkerRecord(_info(worker, info), *rest) for worker, info, *rest in rows]
 
 
 def held(session: Session, worker: int) -> list[Held]:
     rows = session.rows(
-        f"""SELECT id, token, queue, task, attempts, crashes, suspect = 1, cancel = 1, started_at, meta
+        f"""SELECT id, token, queue, task, attempts, crashes, suspect, cancel = 1, started_at, meta
         FROM {RUNNING} AND worker = :worker""",
         worker=worker,
     )

@@ -279,12 +279,12 @@ class SqlStorage:
     def changed(self) -> bool:
         return self._db.changed()
 
-    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float) -> None:
+    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float, trouble: str = "") -> None:
         if isinstance(self._db, Served):
             self._db.end_abandoned(patience)
         with self._db.write(patience, durable=False) as session:
             refuse_if_newer(session, self.location)
-            roster.heartbeat(session, workers, keeper_pid, self.now())
+            roster.heartbeat(session, workers, keeper_pid, trouble, self.now())
 
     def workers(self) -> list[r.WorkerRecord]:
         with self._db.read() as session:

@@ -21,7 +21,14 @@ _SUMS_PER_STEP = 5000
 _Key = tuple[int, str, str, str, int]
 _Entry = tuple[str, str, str, int, int, float, float]
 Sums = dict[_Key, tuple[int, float, float]]
-_decode = msgspec.json.Decoder(tuple[int, list[_Entry]]).decode
+_decoder = msgspec.json.Decoder(tuple[int, list[_Entry]])
+
+
+def _decode(logged: str) -> tuple[int, list[_Entry]]:
+    try:
+        return _decoder.decode(logged)
+    except msgspec.DecodeError:  # Its counts are lost, which must not stop the others from being added up.
+        return 0, []
 
 
 class Tallies:

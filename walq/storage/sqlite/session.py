@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from ...errors import DatabaseBusy, DiskFull, StorageError
+from ..protocol import DataRefused
 from ..sql.database import Row
 from .claims import SqliteClaims
 
@@ -32,6 +33,8 @@ def translate(error: sqlite3.Error, location: str) -> StorageError:
             )
         case sqlite3.SQLITE_FULL:
             return DiskFull(f"the disk that holds {location} is full; free some space")
+        case sqlite3.SQLITE_CONSTRAINT | sqlite3.SQLITE_TOOBIG:
+            return DataRefused(f"{location}: {error}")
         case sqlite3.SQLITE_NOTADB:
             return StorageError(f"{location} is not a SQLite database; check the path")
         case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:

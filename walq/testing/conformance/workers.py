@@ -51,6 +51,19 @@ class WorkerChecks:
         assert (second.seen_at, second.keeper_pid, third.seen_at) == (START + 1, 1234, START + 2)
         assert set(rig.storage.workers()) == {third, bystander}
 
+    def test_a_heartbeat_replaces_the_trouble(self, rig: Rig) -> None:
+        for trouble in ("one\ntwo", ""):
+            rig.storage.heartbeat([WORKER], 1234, PATIENCE, trouble)
+            assert _record(rig).trouble == trouble
+
+    def test_how_strongly_a_job_is_suspected_is_kept(self, rig: Rig) -> None:
+        job_id = rig.add()
+        rig.claim()
+        rig.report(rig.outcome(job_id, State.PENDING, attempted=False, suspect=3))
+        assert (rig.get(job_id).suspect, rig.claim(suspects="skip")) == (True, [])
+        assert [claimed.suspect for claimed in rig.ask(1).jobs] == [3]
+        assert [held.suspect for held in rig.storage.held(WORKER)] == [3]
+
     def test_the_latest_boot_decides_the_catalog(self, rig: Rig) -> None:
         rig.storage.register(WorkerInfo(2, 5.0), START - 5, {"a": '"old"', "b": '"old"'})
         rig.storage.register(WorkerInfo(3, 5.0), START, {"a": '"new"'})

@@ -8,6 +8,7 @@ DROP TABLE walq_arrivals;
 DROP INDEX walq_pending, walq_running;
 -- A version 1 worker or keeper that was only frozen can then neither register, nor renew or expire a lease.
 ALTER TABLE walq_workers RENAME COLUMN keeper_pid TO keeper;
+ALTER TABLE walq_workers ADD COLUMN trouble text NOT NULL DEFAULT '';
 
 ALTER TABLE walq_jobs
     ADD COLUMN park bigint NOT NULL DEFAULT 0,
@@ -309,7 +310,7 @@ DECLARE
     only_task constant text := scan->>'task';
     least_depth constant integer := scan->>'depth';
     width constant integer := scan->>'width';
-    most_suspect constant integer := CASE WHEN (scan->>'skip_suspects')::boolean THEN 0 ELSE 1 END;
+    most_suspect constant integer := CASE WHEN (scan->>'skip_suspects')::boolean THEN 0 ELSE 32767 END;
     most_parks constant integer := scan->>'parks';
     sizes constant jsonb := scan->'batches';
     parks bigint[] := '{}';

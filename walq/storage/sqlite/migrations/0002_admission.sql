@@ -6,6 +6,7 @@ DROP INDEX walq_pending;
 DROP INDEX walq_running;
 -- A version 1 worker or keeper that was only frozen can then neither register, nor renew or expire a lease.
 ALTER TABLE walq_workers RENAME COLUMN keeper_pid TO keeper;
+ALTER TABLE walq_workers ADD COLUMN trouble TEXT NOT NULL DEFAULT '';
 
 -- 0 while a claim may meet the job, its park once it is set aside, and negative while no claim may see it.
 ALTER TABLE walq_jobs ADD COLUMN park INTEGER NOT NULL DEFAULT 0;

@@ -1,0 +1,37 @@
+"""Recording outcomes of which the database refuses some. Trying those again cannot help, so their jobs fail."""
+
+from collections.abc import Sequence
+
+from ..storage import Storage
+from ..storage.protocol import DataRefused
+from ..storage.records import Outcome, Report, State
+from ..storage.refusals import write_apart
+from . import policy
+from .announce import announce
+
+_PATIENCE = 1.0
+
+
+def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, State]:
+    """Returns the state reached by each outcome that was recorded as it is. Durable after `sync`."""
+    settled: dict[int, State] = {}
+
+    def write(outcomes: Sequence[Outcome]) -> None:
+        settled.update(storage.exchange(worker, Report(outcomes=list(outcomes)), None, _PATIENCE).settled)
+
+    def fail(outcome: Outcome, error: DataRefused) -> None:
+        for job in storage.held(worker):
+            if (job.id, job.token) == (outcome.id, outcome.token):
+                failed = policy.refused(job, outcome, storage.now(), error)
+                write([failed])
+                announce(failed, settled.pop(job.id, None), job.task, job.queue)
+
+    completed = [
+        Outcome(job, streak.token, State.COMPLETED, streak.started, streak.finished, result=streak.results.get(job))
+        for streak in report.streaks
+        for job in streak.ids
+    ]
+    write_apart([*completed, *report.outcomes], write, fail)
+    if report.abandoned:
+        storage.exchange(worker, Report(abandoned=report.abandoned), None, _PATIENCE)
+    return settled
