@@ -7,16 +7,18 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from walq import fields
+from walq import fields, logs
 from walq.config import MAX_PROCESSES, load_config
 from walq.default import config_path
 from walq.errors import ConfigError, hide_passwords
-from walq.logs import for_journal
 from walq.text import printable
 
 from . import services
 from .supervisor import Supervisor
 from .worker import check_setup
+
+_LAST_WORDS = 2.0
+"""How long the reason for an exit waits for the reader of standard error."""
 
 
 def _parse() -> Namespace:
@@ -60,5 +62,8 @@ def main() -> None:
         else:
             Supervisor(config, arguments.processes, arguments.drain).run()
     except ConfigError as error:
-        print(for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"), file=sys.stderr)
+        logs.stderr().patience = _LAST_WORDS
+        logs.stderr().msg(logs.for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"))
         sys.exit(os.EX_CONFIG)
+    finally:
+        logs.stderr().finish()

@@ -1,16 +1,20 @@
 """Forking, naming, signalling and reaping children."""
 
 import ctypes
+import fcntl
+import gc
 import os
 import signal
 import sys
+import termios
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from walq import machine
+from walq import logs, machine
 from walq.text import printable
 from walq.worker.scoreboard import Killed, Slot, clock
 
@@ -48,15 +52,30 @@ def fork(title: str, main: Callable[[], int], when_orphaned: signal.Signals) -> 
         if os.getppid() == parent:
             os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
             os.close(null)
+            _leave_terminal()
             name_process(title)
             status = main()
     except BaseException:
-        traceback.print_exc()
+        logs.stderr().write(traceback.format_exc())
     finally:
         with suppress(Exception):
+            logs.stderr().finish()
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(status)
+
+
+def _leave_terminal() -> None:
+    """A prompt on the terminal would stop this background group for good. With no terminal, it fails at once."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
+def exit_as_python(status: int) -> NoReturn:
+    """Join threads, run exit handlers and close files. `sys.exit` would first unwind into the supervisor's code."""
+    gc.unfreeze()
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit does not return")
 
 
 def accept_signals() -> None:

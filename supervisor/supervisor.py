@@ -3,7 +3,6 @@
 Signal handlers only take note. One loop reconciles the children that are wanted with those that exist.
 """
 
-import atexit
 import gc
 import signal
 from collections import deque
@@ -61,7 +60,6 @@ class Supervisor:
             open_storage(config.database)
         except ConfigError as error:
             raise config.error("database", error) from None
-        atexit._clear()
         gc.freeze()
 
     def _boot(self) -> None:

@@ -239,6 +239,9 @@ class Tree:
                     process.kill_worker(slot, Killed.FROZEN)
                 elif 0 < slot.fence_at <= clock():
                     process.kill_worker(slot, Killed.LEASE)
+            elif 0 < slot.ending_since <= now - child.release.config.shutdown_timeout and not slot.killed:
+                log.warning("a stop hook, thread or exit handler outlasted shutdown_timeout", worker_pid=slot.pid)
+                process.kill_worker(slot, Killed.SHUTDOWN)
 
     def end_stopped(self, config: Config) -> None:
         """A child that is stopped in mid-write holds up every writer, including the keeper that would expire it."""

@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Iterable
-from contextlib import closing
+from concurrent.futures import BrokenExecutor
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -21,30 +23,39 @@ from walq.config import Config, Pool
 from walq.errors import ConfigError, DatabaseBusy, StorageError
 from walq.storage import Settings, open_storage, url_scheme
 from walq.storage.protocol import NewerSchema, OlderSchema, OldWorkers
+from walq.storage.records import Outcome
 from walq.storage.sql import migrating
 from walq.storage.sql.database import VERSION
 from walq.worker.deployment import Deployment, import_modules
 from walq.worker.engine import Engine
-from walq.worker.scoreboard import Board, Killed, Slot
+from walq.worker.run import Run
+from walq.worker.scoreboard import RECORDING, STATE, Board, Killed, Slot
+from walq.worker.threads import refuse_green_threads
 from walq.worker.waiting import Waker
+from walq.worker.watchdog import BREAK
 
 from . import process
+from .upkeep import Upkeep
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SWITCH_INTERVAL = 0.001
+_LOG_PATIENCE = 2.0
+"""Longer than the supervisor's and the keeper's: a reader that is merely slow should slow jobs, and lose no line."""
 
 
 class ProcessEngine(Engine):
     """An engine that has a process to itself, and so can use signals, kill, and be replaced."""
 
     signalled = False
+    _upkeep: Upkeep | None = None
+    _damage = ""
 
     def supervisor_pid(self) -> int:
         return os.getppid()
 
     def peers(self) -> Iterable[Slot]:
         pool = self.slot.pool
-        return [slot for slot in self._board.slots if (slot.idle or slot.pauses_until) and slot.pool == pool]
+        return [slot for slot in self.board.slots if (slot.idle or slot.pauses_until) and slot.pool == pool]
 
     @cached_property
     def _process(self) -> psutil.Process:
@@ -53,6 +64,9 @@ class ProcessEngine(Engine):
     def is_worn_out(self) -> bool:
         if self.watchdog.has_been_resisted(self.client.config.kill_grace / 2):
             return True  # It will soon be killed, so whatever it began now would only be repeated.
+        if self._damage:
+            logs.log.warning("worker will be replaced", cause=self._damage)
+            return True
         limit = self.pool.max_memory
         if limit is None or not self.claimed or (used := self._process.memory_info().rss) <= limit:
             return False
@@ -64,6 +78,28 @@ class ProcessEngine(Engine):
 
     def kill_strays(self) -> None:
         machine.kill_offspring(os.getpid())
+
+    def check_descriptors(self) -> None:
+        if self._upkeep and not self.forked and self._upkeep.has_lost_descriptors():
+            # The keeper records the finished jobs. Any other may have done it, and is charged only once it ran alone.
+            for cell in list(self.active):
+                self.words[cell + STATE] = RECORDING
+            logs.log.error("a job closed the worker's own file descriptors; the worker will be replaced")
+            os._exit(os.EX_SOFTWARE)
+
+    def tidy(self, alone: bool = True) -> None:
+        if self._upkeep:
+            self.check_descriptors()
+            self.untidy |= alone and self._upkeep.restore()
+            self._damage = self._damage or self._upkeep.damage()
+
+    def concluded(self, run: Run, outcome: Outcome, error: BaseException | None) -> None:
+        if isinstance(error, BrokenExecutor):
+            self._damage = "a pool of processes or threads is broken, and later jobs may share it"
+        super().concluded(run, outcome, error)
+
+    def survives(self, error: SystemExit | KeyboardInterrupt) -> bool:
+        return not self.forked  # No signal raises either of them here.
 
     def excuses(self, error: BaseException) -> bool:
         # A signal sent to the whole tree also ends the programs that jobs are running.
@@ -77,8 +113,11 @@ class ProcessEngine(Engine):
             self.signalled = True
             self.stop()
 
+        this = weakref.proxy(self)  # Fork handlers outlive modules, whose objects must be released at exit.
+
         def in_forked_child() -> None:
-            self.forked = True
+            with suppress(ReferenceError):
+                this.forked = True
             signal.set_wakeup_fd(-1)
             for number in process.HANDLED:
                 signal.signal(number, signal.SIG_DFL)
@@ -90,6 +129,7 @@ class ProcessEngine(Engine):
         signal.set_wakeup_fd(self.waker.writer, warn_on_full_buffer=False)
         self.watchdog.use_signals()
         os.register_at_fork(after_in_child=in_forked_child)
+        self._upkeep = Upkeep(self.waker.writer, (*_STOP_SIGNALS, signal.SIGHUP, process.POKE, BREAK))
         self.poke()
 
 
@@ -99,6 +139,7 @@ def deploy(config: Config) -> tuple[walq.Client, Deployment]:
     os.environ["WALQ_CONFIG"] = config.path
     walq.configure(client)
     import_modules(config)
+    refuse_green_threads(config)
     walq.configure(client)
     return client, Deployment(client)
 
@@ -149,14 +190,33 @@ def _register(engine: ProcessEngine, config: Config, boot: float) -> None:
             raise config.error("database", error) from None
 
 
-def main(
+def _explain_breakpoint(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "breakpoint() needs a terminal, and a worker has none. To debug a job, call its function directly, "
+        "or run it in your own process with walq.Worker().drain(). Or name a remote debugger in PYTHONBREAKPOINT"
+    )
+
+
+def _last_exit_handler() -> None:
+    """Python is about to drop its signal handlers, after which a stop would look like a crash."""
+    for number in (*_STOP_SIGNALS, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)
+    walq.configure(None)  # The default client would keep the job modules, and so their open files, to the end.
+    logs.stderr().finish()
+
+
+def _live(
     config: Config, pool: Pool, boot: float, board: Board, slot: Slot, keeper: Waker, supervisor: Waker, drain: bool
 ) -> int:
     slot.pid = os.getpid()
     machine.mark_offspring()
     signal.signal(signal.SIGHUP, lambda *_: None)
     process.accept_signals()
-    logs.configure(config.log)
+    logs.configure(config.log, _LOG_PATIENCE)
+    atexit.register(_last_exit_handler)
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _explain_breakpoint
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     try:
@@ -183,8 +243,16 @@ def main(
         # The dispatcher gives up the GIL at each call to SQLite, and must get it back soon: it holds the write lock.
         sys.setswitchinterval(_SWITCH_INTERVAL)
     engine.run()
-    atexit._run_exitfuncs()
     if isinstance(engine.interrupted_by, NewerSchema):
         slot.message = str(engine.interrupted_by)
         return os.EX_CONFIG
     return 0
+
+
+def main(
+    config: Config, pool: Pool, boot: float, board: Board, slot: Slot, keeper: Waker, supervisor: Waker, drain: bool
+) -> int:
+    status = _live(config, pool, boot, board, slot, keeper, supervisor, drain)
+    if slot.ending_since:  # Not from within, whose frame would keep the job modules' open files from being closed.
+        process.exit_as_python(status)
+    return status

@@ -395,3 +395,9 @@ def test_django_tasks_run_in_order_whatever_their_priority_if_the_config_says_so
     """)
     project.drain()
     assert [line["to"] for line in project.ledger("mail")] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_at_level_warning_a_task_that_succeeds_logs_nothing(site, project, debug):
+    site('[log]\nlevel = "warning"', settings=f"DEBUG = {debug}")("mail.enqueue(1)")
+    assert (project.drain().log.read_text(), len(project.ledger("mail"))) == ("", 1)

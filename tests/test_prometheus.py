@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import walq
 from walq.contrib.prometheus import QueueCollector
 from walq.storage import Settings, open_storage
-from walq.storage.records import FINISHED, State, WorkerInfo
+from walq.storage.records import FINISHED, ScheduleRecord, State, WorkerInfo
 from walq.testing.conformance.rig import WORKER, Clock, Rig
 
 
@@ -77,6 +77,15 @@ def test_a_task_that_has_never_run_has_its_outcomes_at_zero(client):
     walq.Worker().drain()
     failed = {key[2:]: value for key, value in scraper()().items() if key[:2] == ("walq_outcomes_total", "failed")}
     assert failed == {("mail", "new"): 0}
+
+
+def test_skips_are_counted_by_schedule(rig):
+    now = rig.clock.now
+    for name, declared, skips in [("quiet", True, 0), ("slow", True, 2), ("added", False, 0), ("late", False, 1)]:
+        rig.storage.save_schedule(record := ScheduleRecord(name, "{}", "{}", now, declared), now)
+        rig.storage.fire(record, now + 60, [], skips)
+    skipped = {key[1]: value for key, value in scraper()().items() if key[0] == "walq_schedule_skips_total"}
+    assert skipped == {"quiet": 0, "slow": 2, "late": 1}
 
 
 def test_only_workers_with_a_living_lease_count_and_lost_ones_are_counted(rig):

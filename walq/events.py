@@ -1,4 +1,4 @@
-"""Typed events, delivered to listeners in the process where they happen."""
+"""Typed events, delivered to listeners in the process where they happen, or else in one worker."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -49,6 +49,10 @@ class JobFailed(JobEvent, frozen=True):
     attempt: int
     cause: str
     traceback: str
+
+
+class JobExpired(JobEvent, frozen=True):
+    """The job did not start within its `ttl`, and is now in the dead-letter queue."""
 
 
 class WorkerStarted(Event, frozen=True):

@@ -1,14 +1,16 @@
 """walq's own log. Lines about jobs and workers are derived from events, here and nowhere else.
 
-Inside an application they go to the standard logger "walq". Under the supervisor each is one write to standard
-error, with no lock between processes, so a process that dies in mid-line holds up nobody.
+Inside an application they go to the standard logger "walq". Under the supervisor they go to standard error, and from
+a process that has loaded the job modules, to that logger as well.
 """
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
+from functools import cache, wraps
 from typing import Any
 
 import msgspec
@@ -17,22 +19,28 @@ import structlog
 from . import events
 from .config import Log
 from .current import running
+from .stderr import Stderr
 from .text import printable
 
 Line = MutableMapping[str, Any]
 
 _JOURNAL_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
+_LEVELS = {name: getattr(logging, name.upper()) for name in _JOURNAL_PRIORITIES} | {"exception": logging.ERROR}
+_logger = logging.getLogger("walq")
 
 
-def _for_stdlib(_: object, __: str, line: Line) -> tuple[tuple[str], dict[str, Any]]:
+def _for_stdlib(_: object, __: str, line: Line) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The values stay out of the message's template, by which error trackers group records."""
     exc_info, event, traceback = line.pop("exc_info", None), line.pop("event"), line.pop("exception", "")
-    text = " ".join([event, *(f"{key}={value!r}" for key, value in line.items())])
-    return (printable(f"{text}\n{traceback}".rstrip()),), {"exc_info": exc_info}
+    template = " ".join([printable(event).replace("%", "%%"), *(f"{key}=%s" for key in line)]) + "%s"
+    values = [*map(repr, line.values()), f"\n{traceback}".rstrip() if not exc_info else ""]
+    extra = {key: line[key] for key in ("job_id", "task", "queue", "attempt") if key in line}
+    return (template, *map(printable, values)), {"exc_info": exc_info, "extra": extra}
 
 
 class _Proxy:
-    target: Any = structlog.wrap_logger(logging.getLogger("walq"), [_for_stdlib], structlog.stdlib.BoundLogger)
+    target: Any = structlog.wrap_logger(_logger, [_for_stdlib], structlog.stdlib.BoundLogger)
 
     def __getattr__(self, level: str) -> Any:
         return getattr(self.target, level)
@@ -80,17 +88,9 @@ def _renderer(form: str) -> Callable[[Any, str, Line], str]:
     return lambda logger, method, line: for_journal(render(logger, method, line), line["level"])
 
 
-class _Stderr:
-    def write(self, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        with suppress(OSError):
-            while data:
-                data = data[os.write(2, data) :]
-
-    def msg(self, text: str) -> None:
-        self.write(text + "\n")
-
-    debug = info = warning = error = critical = exception = msg
+@cache
+def stderr() -> Stderr:
+    return Stderr(lambda lines: log.error("log lines were dropped while nothing read them", lines=lines))
 
 
 def _processors(settings: Log) -> tuple[list[Any], Any]:
@@ -100,52 +100,132 @@ def _processors(settings: Log) -> tuple[list[Any], Any]:
 
 
 def _filtering(settings: Log) -> Any:
-    return structlog.make_filtering_bound_logger(getattr(logging, settings.level.upper()))
+    return structlog.make_filtering_bound_logger(_LEVELS[settings.level])
 
 
-def configure(settings: Log) -> None:
-    """Write walq's own lines to standard error."""
+def configure(settings: Log, patience: float = 0.1) -> None:
+    """Write walq's own lines to standard error, waiting so many seconds for a reader that takes none."""
     enrich, render = _processors(settings)
-    log.target = _filtering(settings)(_Stderr(), [*enrich, render], {})
-    follow_events(getattr(logging, settings.level.upper()))
+    stderr().patience = patience
+    log.target = _filtering(settings)(stderr(), [*enrich, render], {})
+    follow_events(_LEVELS[settings.level])
+
+
+class _Default(logging.StreamHandler):  # type: ignore[type-arg]
+    """The root handler of an application that has set up none."""
 
 
 def adopt_application(settings: Log) -> None:
-    """Give the job modules' logging the same form, unless they have set it up themselves."""
+    """Let the job modules' logging hear walq's lines, and give it their form unless they have set it up themselves."""
     enrich, render = _processors(settings)
+    log.target = _filtering(settings)(stderr(), [_tell_application, *enrich, render], {})
+    _logger.addHandler(logging.NullHandler())
     if not structlog.is_configured():
-        structlog.configure([*enrich, render], _filtering(settings), logger_factory=lambda *_: _Stderr())
+        structlog.configure([*enrich, render], _filtering(settings), logger_factory=lambda *_: stderr())
     if not logging.root.handlers:
-        handler = logging.StreamHandler(_Stderr())
+        handler = _Default(stderr())
         before = [structlog.stdlib.add_logger_name, *enrich]
         handler.setFormatter(structlog.stdlib.ProcessorFormatter(render, foreign_pre_chain=before))
-        logging.basicConfig(level=settings.level.upper(), handlers=[handler])
+        _install(handler, _LEVELS[settings.level])
 
 
-_LINES: dict[type[events.Event], tuple[str, str]] = {
+def _install(handler: _Default, level: int) -> None:
+    root, before, basic_config = logging.root, logging.root.level, logging.basicConfig
+    handler.addFilter(lambda record: record.name != _logger.name)
+    if level > logging.INFO:  # The root's level does not bind a logger that has its own, as Django's do.
+        handler.setLevel(level)
+    if before == logging.WARNING:
+        root.setLevel(min(level, before))
+    root.addHandler(handler)
+
+    @wraps(basic_config)
+    def give_way(**options: Any) -> None:
+        """A start hook or a job may call basicConfig, which does nothing while the root has a handler."""
+        if root.handlers == [handler]:
+            root.removeHandler(handler)
+            root.setLevel(before)
+        basic_config(**options)
+
+    logging.basicConfig = give_way
+
+
+def _shows(handler: logging.Handler, level: int) -> bool:
+    """Whether it is sure to write a record of this level where standard error goes."""
+    with suppress(AttributeError, OSError, ValueError):
+        same = os.path.sameopenfile(handler.stream.fileno(), 2)  # type: ignore[attr-defined]
+        return same and level >= handler.level and not handler.filters
+    return False
+
+
+def _tell_application(_: object, method: str, line: Line) -> Line:
+    """Trouble always goes to the logger, since error trackers need no handler. The rest goes only to handlers."""
+    level, inherited = _LEVELS[method], logging.root.handlers if _logger.propagate else ()
+    handlers = [each for each in (*_logger.handlers, *inherited) if type(each) not in (_Default, logging.NullHandler)]
+    if handlers or level >= logging.WARNING:
+        _logger.disabled = False  # dictConfig disables the loggers that exist, and here this one is older than any.
+        shown = False
+        with suppress(Exception, SystemExit):
+            arguments, options = _for_stdlib(None, method, dict(line))
+            _logger.log(level, *arguments, **options)
+            shown = _logger.isEnabledFor(level) and any(_shows(handler, level) for handler in handlers)
+        if shown:
+            raise structlog.DropEvent
+    if "exception" in line:
+        line.pop("exc_info", None)
+    return line
+
+
+_FOLLOWED: dict[type[events.Event], tuple[str, str]] = {
     events.JobStarted: ("debug", "job started"),
     events.JobCompleted: ("info", "job completed"),
-    events.JobRetrying: ("warning", "job will be retried"),
-    events.JobFailed: ("error", "job failed"),
     events.WorkerStarted: ("info", "worker started"),
     events.WorkerStopping: ("info", "worker stopping"),
 }
+_LINES = _FOLLOWED | {
+    events.JobRetrying: ("warning", "job will be retried"),
+    events.JobFailed: ("error", "job failed"),
+    events.JobExpired: ("warning", "job expired"),
+}
+"""These three are logged by the worker itself, which may have an exception to go with them."""
 
 
-def _log_event(event: events.Event) -> None:
+def log_event(event: events.Event, error: BaseException | None = None) -> None:
     level, message = _LINES[type(event)]
     values = msgspec.structs.asdict(event)
     if traceback := values.pop("traceback", None):
-        values["exception"] = traceback
-    getattr(log.target, level)(message, **values)
+        values |= {"exception": traceback, "exc_info": error}
+    try:
+        if level == "error" and (sentry := sys.modules.get("sentry_sdk")):
+            _log_and_capture(sentry, message, values)
+        else:
+            getattr(log.target, level)(message, **values)
+    except Exception:  # A log handler that raises changes no outcome.
+        pass
+
+
+def _log_and_capture(sentry: Any, message: str, values: dict[str, Any]) -> None:
+    """Sentry reports the exception that ends a program, so it should the one that ends a job.
+
+    Before its version 3 it does so from the log record. Since then, only if it is set up to.
+    """
+    last_event = getattr(sentry, "last_event_id", object)
+    before = last_event()
+    log.error(message, **values)
+    if last_event() == before:
+        about = {key: values[key] for key in ("job_id", "task", "queue", "attempt", "cause")}
+        if error := values.get("exc_info"):
+            sentry.capture_exception(error, extras=about)
+        else:
+            text = f"job of {values['task']} failed: {values['cause']}"
+            sentry.capture_message(text, "error", extras=about, fingerprint=[message, values["task"]])
 
 
 def follow_events(threshold: int) -> None:
     """Listen only for the events that will be logged, so that the rest are never made."""
-    events.off(_log_event)
-    for kind, (level, _) in _LINES.items():
-        if getattr(logging, level.upper()) >= threshold:
-            events.on(kind)(_log_event)
+    events.off(log_event)
+    for kind, (level, _) in _FOLLOWED.items():
+        if _LEVELS[level] >= threshold:
+            events.on(kind)(log_event)
 
 
 class Trouble:

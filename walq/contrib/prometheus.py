@@ -12,7 +12,7 @@ from ..errors import WalqError
 from ..extras import require
 from ..logs import Trouble
 from ..storage import Storage
-from ..storage.records import DURATIONS, Count, GroupRecord, State, Tally, WorkerInfo
+from ..storage.records import DURATIONS, Count, GroupRecord, ScheduleRecord, State, Tally, WorkerInfo
 
 with require("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -35,6 +35,7 @@ class _Reading(NamedTuple):
     paused: Sequence[tuple[str, str]] = ()
     tasks: Sequence[Definition] = ()
     stopped: Sequence[GroupRecord] = ()
+    schedules: Sequence[ScheduleRecord] = ()
 
 
 class QueueCollector(Collector):
@@ -64,7 +65,9 @@ def _read(storage: Storage) -> _Reading:
     # With no keeper left to expire them, the workers of a dead tree stay registered.
     living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
     tasks = [Definition.read(stored) for stored in storage.catalog().values()]
-    return _Reading(now, counts, tallies, living, storage.paused(), tasks, storage.stopped_groups())
+    return _Reading(
+        now, counts, tallies, living, storage.paused(), tasks, storage.stopped_groups(), storage.schedules()
+    )
 
 
 def _up(up: bool) -> Metric:
@@ -80,6 +83,11 @@ def _families(reading: _Reading) -> Iterator[Metric]:
     yield workers
     lost = sum(tally.runs for tally in reading.tallies if tally.outcome == "worker_lost")
     yield CounterMetricFamily("walq_workers_lost", "Workers that died, were killed or lost their lease.", lost)
+    skipped = CounterMetricFamily("walq_schedule_skips", "Due times that got no job.", labels=["schedule"])
+    for schedule in reading.schedules:
+        if schedule.declared or schedule.skipped:  # An application may add one for each of its users.
+            skipped.add_metric([schedule.name], schedule.skipped)
+    yield skipped
 
 
 def _queues(reading: _Reading) -> list[Metric]:

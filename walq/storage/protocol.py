@@ -20,6 +20,7 @@ from .records import (
     Inserted,
     JobRecord,
     NewJob,
+    Notice,
     Outcome,
     Report,
     Request,
@@ -227,6 +228,15 @@ class Storage(Protocol):
         """A driver connection whose commit also decides that the job completes, whatever is reported later.
 
         Raises LeaseLost, having rolled back, if the token is stale.
+        """
+
+    def has_notices(self) -> bool:
+        """A notice is stored with each failure that `evict` records, and each job that a keeper fails or expires."""
+
+    def take_notices(self, tasks: Sequence[str], patience: float) -> list[Notice]:
+        """Remove and return the oldest few. Need not be durable.
+
+        For a minute, those of a published task are only for a caller that has it among its `tasks`.
         """
 
     def ring(self, queue: str) -> None:

@@ -221,6 +221,8 @@ class Report(Struct):
     streaks: list[Streak] = []
     outcomes: list[Outcome] = []
     abandoned: list[int] = []
+    unseen: bool = False
+    """No worker saw these outcomes, so each failure among them leaves a notice."""
 
     def __bool__(self) -> bool:
         return bool(self.streaks or self.outcomes or self.abandoned)
@@ -264,6 +266,19 @@ class Held(Struct, frozen=True):
     cancelled: bool
     started_at: float
     meta: str | None
+
+
+class Notice(Struct, frozen=True):
+    """A job went wrong or expired, and is now in `state`. If it runs again, that is in `delay` seconds."""
+
+    job: int
+    task: str
+    queue: str
+    state: State
+    attempt: int = 0
+    cause: str = ""
+    delay: float = 0.0
+    traceback: str = ""
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -9,18 +9,22 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from ..storage.records import Outcome, Request, State
+from ..storage.records import Outcome, State
 from .claims import START_SOON
 from .run import Run
 from .scoreboard import DONE, STATE, clock
 
 if TYPE_CHECKING:
     from .engine import Engine
+
+T = TypeVar("T")
 
 _PATIENCE = 0.02
 _GATHER = 0.01
@@ -81,12 +85,15 @@ class Dispatcher:
         """Record, claim, start and wait. Returns whether to go on."""
         engine, claims = self._engine, self._claims
         self._take_in()
+        engine.tidy(alone=not self._held)
         claiming = engine.may_claim()
         if not (claiming or self._held or claims.report):
             return False
+        if claiming and engine.wants_notices():
+            engine.notices.deliver(await self._write(engine.notices.take))
         width = 0 if self._ready or self._alone else min(engine.pool.concurrency - self._held, engine.slot.room)
         request = claims.request(width, self._suspects.stance(not self._held)) if claiming and width > 0 else None
-        runs = await self._exchange(request) if request or claims.report else []
+        runs = await self._write(partial(claims.exchange, request)) if request or claims.report else []
         if runs is None:
             await asyncio.sleep(claims.pause())
             return True
@@ -105,6 +112,8 @@ class Dispatcher:
             await asyncio.sleep(claims.pacing.pause())
         elif request and not self._held and engine.when_idle():
             pass
+        elif claiming and engine.board.notices:
+            await asyncio.sleep(0)
         elif request and claims.last.suspect_next:
             self._suspects.met()
             await self._wait(0.25, listen=False)
@@ -116,12 +125,13 @@ class Dispatcher:
             await self._wait(_GATHER if self._ready else 0.25, listen=False)
         return True
 
-    async def _exchange(self, request: Request | None) -> list[Run] | None:
+    async def _write(self, write: Callable[[float], T]) -> T:
+        """`write` takes the seconds that it may wait for the database."""
         if self._engine.client.storage.remote:
-            return await self._loop.run_in_executor(self._helper, self._claims.exchange, request, 1.0)
+            return await self._loop.run_in_executor(self._helper, write, 1.0)
         self._engine.slot.writing_since = clock()
         try:
-            return self._claims.exchange(request, _PATIENCE)
+            return write(_PATIENCE)
         finally:
             self._engine.slot.writing_since = 0.0
 
@@ -211,6 +221,7 @@ class Dispatcher:
                     self._idle_threads += 1
             if (run is None or not small) and not self._called and not self._loop.is_closed():
                 self._called = True
+                self._engine.check_descriptors()  # Without them, the loop would never hear the call.
                 self._loop.call_soon_threadsafe(self._attend)
             run = run or self._handoff.get()
 

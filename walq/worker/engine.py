@@ -10,7 +10,8 @@ import inspect
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -21,8 +22,9 @@ from ..client import Client
 from ..config import Pool
 from ..errors import StorageError
 from ..logs import log
-from ..storage.records import WorkerInfo
+from ..storage.records import Outcome, State, WorkerInfo
 from . import concurrent, late_options, serial
+from .announce import Notices, log_outcome
 from .claims import Claims
 from .conditions import Conditions
 from .deployment import Deployment
@@ -41,7 +43,7 @@ class Engine:
     ) -> None:
         self.client, self.deployment, self.pool, self.slot, self.lease = client, deployment, pool, slot, lease
         self.handlers, self.words, self.reals = deployment.handlers, slot.words, slot.reals
-        self._board, self._keeper = board, keeper
+        self.board, self._keeper = board, keeper
         self.active: dict[int, Run] = {}
         self.claimed = 0
         self.stopping = self.forked = self.draining = False
@@ -55,6 +57,9 @@ class Engine:
         self.watchdog = Watchdog(slot, self.active, self.waker)
         self.conditions = Conditions(self.handlers, lambda unmet: self._publish(unmet=unmet))
         self.claims = Claims(self, board)
+        self.notices = Notices(client.storage, board, self.handlers)
+        self.untidy = False
+        """A job has been seen to change the process, so from now on it is put right after each."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self.threads = JobThreads()
         self._held_back: list[Run] = []
@@ -93,6 +98,21 @@ class Engine:
     def kill_strays(self) -> None:
         """Nothing is killed in an application's process."""
 
+    def check_descriptors(self) -> None:
+        """Called before the database is used, since a job may have closed its descriptors."""
+
+    def tidy(self, alone: bool = True) -> None:
+        """Deal with what jobs have done to the process. Unless `alone`, some are still running."""
+
+    def concluded(self, run: Run, outcome: Outcome, error: BaseException | None) -> None:
+        """A run has ended other than by completing. Called in the job's own context."""
+        log_outcome(outcome, State.COMPLETED if run._committed else outcome.state, run.task, run.queue, error)
+
+    def survives(self, error: SystemExit | KeyboardInterrupt) -> bool:
+        """Whether what stopped the event loop came from a job, and not from one of the application's signals."""
+        frames = traceback.walk_tb(error.__traceback__)
+        return isinstance(error, SystemExit) and any(f.f_code.co_flags & inspect.CO_COROUTINE for f, _ in frames)
+
     def excuses(self, error: BaseException) -> bool:
         """Whether an exception came from shutting down, and not from the job."""
         if isinstance(error, KeyboardInterrupt):
@@ -113,9 +133,25 @@ class Engine:
             self._loop.set_default_executor(self.threads)
         return self._loop
 
+    def run_on_loop(self, awaitable: Awaitable[object]) -> None:
+        """asyncio stops the loop when any task exits, though the task that awaits it gets the exception too."""
+        loop = self.loop()
+        future = asyncio.ensure_future(awaitable, loop=loop)
+        future.add_done_callback(lambda _: loop.stop())
+        while not future.done():
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:
+                if not self.survives(error):
+                    raise
+            except Exception:
+                self.check_descriptors()
+                raise
+        future.result()
+
     def call_hook(self, hook: Callable[[], Any]) -> None:
         if inspect.isawaitable(result := hook()):
-            self.loop().run_until_complete(result)
+            self.run_on_loop(result)
 
     def start(self) -> None:
         for hook in hooks.start_hooks:
@@ -133,7 +169,7 @@ class Engine:
         until = clock() + self.lease / 4
         while late_options.apply(storage) and clock() < until:  # The keeper sees to any that are left.
             pass
-        self.slot.phase = Phase.READY
+        self.slot.phase, self.board.notices = Phase.READY, True
         self._keeper.wake()
 
     def run(self) -> None:
@@ -144,9 +180,10 @@ class Engine:
             if self.pool.concurrency == 1:
                 serial.work(self)
             else:
-                self.loop().run_until_complete(concurrent.Dispatcher(self).work())
+                self.run_on_loop(concurrent.Dispatcher(self).work())
         finally:
-            self.slot.idle = False
+            self.check_descriptors()
+            self.slot.idle, self.slot.ending_since = False, clock()
             if registered:
                 events.emit(events.WorkerStopping(self.slot.worker, self.pool.name))
             self.watchdog.stop()
@@ -160,7 +197,11 @@ class Engine:
     def close(self) -> None:
         self.ear.close()
         if self._loop is not None:
-            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+            if not self.abandoned and (left := asyncio.all_tasks(self._loop)):  # As asyncio.run ends.
+                for task in left:
+                    task.cancel()
+                self.run_on_loop(asyncio.wait(left, timeout=self.client.config.kill_grace))
+            self.run_on_loop(self._loop.shutdown_asyncgens())
             self._loop.close()
 
     def stop(self) -> None:
@@ -198,6 +239,10 @@ class Engine:
             return False
         return True
 
+    def wants_notices(self) -> bool:
+        """A drain looks for itself, so that it does not end before the keeper's next call."""
+        return bool(self.board.notices) or (self.draining and not self.claims.last.jobs)
+
     def ended(self, first: Run) -> None:
         """Take in a run, or a batch of them."""
         for run in first.members or (first,):
@@ -232,8 +277,8 @@ class Engine:
         return min((wait for wait in waits if wait is not None), default=None)
 
     def alert_keeper(self) -> None:
-        if self._board.dozing:
-            self._board.dozing = False
+        if self.board.dozing:
+            self.board.dozing = False
             self._keeper.wake()
 
     def _publish(self, force: bool = False, **changes: Any) -> None:

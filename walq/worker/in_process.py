@@ -27,6 +27,7 @@ from .deployment import Deployment, import_modules
 from .engine import Engine
 from .keeper import Keeper
 from .scoreboard import Board, Killed, Phase, clock
+from .threads import refuse_green_threads
 from .waiting import Waker
 
 
@@ -116,6 +117,7 @@ class Worker:
             raise WalqError("this Worker is already running")
         if self.client.config.modules:
             import_modules(self.client.config)
+        refuse_green_threads(self.client.config)
         logs.follow_events(logging.getLogger("walq").getEffectiveLevel())
         with self.client._calls:
             return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease)
@@ -175,7 +177,8 @@ class Worker:
 
         def finished() -> bool:
             """Nothing was claimed since the last time that all due jobs were released."""
-            if seen[0] == engine.claimed and not (engine.claims.last.evicted or engine.claims.last.unfinished):
+            last = engine.claims.last
+            if seen[0] == engine.claimed and not (last.evicted or last.unfinished or engine.board.notices):
                 engine.stop()
             seen[0] = engine.claimed
             release_due()

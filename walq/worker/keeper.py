@@ -73,6 +73,7 @@ class Keeper:
             self._prune: "deleting old jobs",
             self._compact: "compacting statistics and rates",
             self._sweep: "checking the bookkeeping",
+            self._call_for_notices: "looking for failures to announce",
             self._report: "reporting",
             **({self._check_drained: "checking whether the queue is drained"} if drain else {}),
         }
@@ -202,6 +203,12 @@ class Keeper:
         self._board.trouble = "\n".join(filter(None, lines))
         if self._board.trouble != before:
             self._due[self.tend_leases] = 0.0
+        return 4 * _DOZE
+
+    def _call_for_notices(self) -> float:
+        if self._storage.has_notices():
+            self._board.notices = True
+            self._poke_idle()
         return 4 * _DOZE
 
     def _poke_idle(self) -> None:

@@ -13,7 +13,6 @@ from ..storage import Storage
 from ..storage.protocol import DataRefused
 from ..storage.records import Failure, Held, Outcome, Report, State, WorkerRecord
 from . import policy
-from .announce import announce
 from .claims import START_SOON
 from .refused import record_apart
 from .scoreboard import DONE, HELD, MARGIN, RECORDING, RUNNING, Cell, Killed, Slot, clock
@@ -46,19 +45,12 @@ class _Catalog:
         return options
 
 
-def _evict(
-    storage: Storage, worker: int, beat: int | None, held: Sequence[Held], outcomes: Sequence[Outcome], lost: bool
-) -> bool:
+def _evict(storage: Storage, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> bool:
     try:
-        settled = storage.evict(worker, beat, outcomes, lost)
+        return storage.evict(worker, beat, outcomes, lost) is not None
     except DataRefused:
-        settled = record_apart(storage, worker, Report(outcomes=list(outcomes)))
-        storage.evict(worker, None, [], lost)
-    jobs = {job.id: job for job in held}
-    for outcome in outcomes if settled else ():
-        if job := jobs.get(outcome.id):
-            announce(outcome, (settled or {}).get(job.id), job.task, job.queue)
-    return settled is not None
+        record_apart(storage, worker, Report(outcomes=list(outcomes), unseen=True))
+        return storage.evict(worker, None, [], lost) is not None
 
 
 def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
@@ -104,7 +96,7 @@ def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
         if cell.state == RECORDING and cell.started and cell.id not in decided
     ]
     lost = slot.killed != Killed.SHUTDOWN and bool(slot.exit_code or running)
-    _evict(storage, slot.worker, None, held, outcomes, lost)
+    _evict(storage, slot.worker, None, outcomes, lost)
 
 
 def expire(storage: Storage, worker: WorkerRecord, alone: bool) -> None:
@@ -113,5 +105,5 @@ def expire(storage: Storage, worker: WorkerRecord, alone: bool) -> None:
     cause = f"worker {info.pid} on {info.host} vanished, and its lease expired"
     held = storage.held(info.id)
     outcomes = [policy.vanished(job, now, cause, catalog.options(job), alone) for job in held]
-    if _evict(storage, info.id, worker.beat, held, outcomes, lost=True):
+    if _evict(storage, info.id, worker.beat, outcomes, lost=True):
         log.warning("lease expired", worker_pid=info.pid, host=info.host, jobs=len(held))

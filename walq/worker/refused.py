@@ -7,7 +7,6 @@ from ..storage.protocol import DataRefused
 from ..storage.records import Outcome, Report, State
 from ..storage.refusals import write_apart
 from . import policy
-from .announce import announce
 
 _PATIENCE = 1.0
 
@@ -17,14 +16,14 @@ def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, Sta
     settled: dict[int, State] = {}
 
     def write(outcomes: Sequence[Outcome]) -> None:
-        settled.update(storage.exchange(worker, Report(outcomes=list(outcomes)), None, _PATIENCE).settled)
+        part = Report(outcomes=list(outcomes), unseen=report.unseen)
+        settled.update(storage.exchange(worker, part, None, _PATIENCE).settled)
 
     def fail(outcome: Outcome, error: DataRefused) -> None:
         for job in storage.held(worker):
             if (job.id, job.token) == (outcome.id, outcome.token):
                 failed = policy.refused(job, outcome, storage.now(), error)
-                write([failed])
-                announce(failed, settled.pop(job.id, None), job.task, job.queue)
+                storage.exchange(worker, Report(outcomes=[failed], unseen=True), None, _PATIENCE)
 
     completed = [
         Outcome(job, streak.token, State.COMPLETED, streak.started, streak.finished, result=streak.results.get(job))

@@ -167,7 +167,7 @@ class Run(CurrentJob):
         host, job, cell = self._host, self._job, self.cell
         del host.active[cell]
         if error is not None or self._interruption is not None:
-            self._conclude(self._outcome_of(error))
+            self._conclude(self._outcome_of(error), error)
             return
         if value is not None and self.result is None and self._refusal is None:
             self._encode(value)
@@ -212,7 +212,7 @@ class Run(CurrentJob):
         started, now = self._times()
         cause, trace = policy.describe(error)
         failure = Failure(now, self.attempt, "error", cause, "" if isinstance(error, InvalidArguments) else trace)
-        self._conclude(policy.charged(self.id, self._token, started, failure, self.handler.options, fatal=True))
+        self._conclude(policy.charged(self.id, self._token, started, failure, self.handler.options, fatal=True), error)
 
     def _outcome_of(self, error: BaseException | None) -> Outcome:
         (started, now), options = self._times(), self.options
@@ -235,8 +235,9 @@ class Run(CurrentJob):
                 earlier = [failure for job in self._host.client.storage.get([self.id]) for failure in job.errors]
         return policy.excused_as_busy(outcome, earlier)
 
-    def _conclude(self, outcome: Outcome) -> None:
+    def _conclude(self, outcome: Outcome, error: BaseException | None = None) -> None:
         self.outcome, self.finished = outcome, clock()
         # An interrupted job stays RUNNING, and due to be killed, until the engine has dealt with its children.
         if self._interruption is None:
             self._host.words[self.cell + STATE] = RECORDING
+        self._host.concluded(self, outcome, error)

@@ -159,6 +159,8 @@ class Slot(_Shared):
     _version = _Field(int)
     _used = _Field(int)
     retiring = _Field(int)
+    ending_since = _Field(float)
+    """When its last job was recorded, and only stop hooks and the interpreter's own exit were left."""
     idle = _Field(int)
     """Waiting for a ring, with room for a job."""
     exchanging = _Field(int)
@@ -272,6 +274,8 @@ class Board(_Shared):
     renewed_at = _Field(float)
     drained = _Field(int)
     dismissed = _Field(int)
+    notices = _Field(int)
+    """Storage may hold notices for a worker to take."""
     ticked_at = _Field(float)
     spooling = _Field(int)
     """A spool may hold files that are not jobs yet."""

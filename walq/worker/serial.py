@@ -17,6 +17,8 @@ _PATIENCE = 0.25
 def work(engine: Engine) -> None:
     claims = engine.claims
     while not engine.abandoned:
+        if engine.wants_notices() and engine.may_claim():
+            engine.notices.deliver(engine.notices.take(_PATIENCE))
         request = claims.request(1) if engine.may_claim() else None
         if request is None and not claims.report:
             return
@@ -29,9 +31,10 @@ def work(engine: Engine) -> None:
             if pause := claims.hold_back_if_unsynced(runs):
                 engine.waker.sleep(pause)
             _run_all(engine, runs)
+            engine.tidy()
             if pause := claims.pacing.pause():
                 engine.waker.sleep(pause)
-        elif request and not engine.when_idle():
+        elif request and not engine.when_idle() and not engine.board.notices:
             _rest(engine)
 
 
@@ -39,15 +42,18 @@ def _run_all(engine: Engine, runs: list[Run]) -> None:
     claims, words, last = engine.claims, engine.words, runs[-1]
     for run in runs:
         if run.handler.is_async:
-            engine.loop().run_until_complete(run.execute_async())
+            engine.run_on_loop(run.execute_async())
         else:
             copy_context().run(run.execute)
+        if engine.untidy:
+            engine.tidy()
         if words[run.cell + STATE] == DONE and run.members is None:
             claims.add(run)
             continue
         engine.ended(run)
         # The scoreboard cannot hold this outcome, so it is committed before another job can crash the process.
         if run.started and run is not last:
+            engine.tidy()
             while claims.exchange(None, _PATIENCE) is None and not engine.abandoned:
                 engine.waker.sleep(claims.pause())
 

@@ -1,11 +1,13 @@
 """Importing this module, by naming it in `modules`, makes a worker ready for Django."""
 
+import logging
 import os
 from collections.abc import Iterator
 
 from ...current import CurrentJob
+from ...default import get_client
 from ...errors import ConfigError
-from ...hooks import middleware
+from ...hooks import middleware, on_worker_start
 from .api import apps, django, settings
 from .connections import close_stale
 from .tasks import discover
@@ -18,6 +20,15 @@ if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
 if not apps.ready:
     django.setup()
 discover()
+
+
+@on_worker_start
+def quieten() -> None:
+    """With DEBUG, Django's stock console handler prints its two lines for each task, whatever the root's level."""
+    if not {"django", "django.tasks"} & set(settings.LOGGING.get("loggers", ())):
+        level = logging.getLevelNamesMapping()[get_client().config.log.level.upper()]
+        if level > logging.INFO:
+            logging.getLogger("django.tasks").setLevel(level)
 
 
 @middleware

@@ -7,7 +7,7 @@ import msgspec
 
 from ..protocol import CLOCK_STEP, KEEPER
 from ..records import Held, Outcome, State, WorkerInfo, WorkerRecord
-from . import parking
+from . import notices, parking
 from .database import Session
 from .settling import RUNNING, settle
 from .tallies import Tallies
@@ -81,6 +81,7 @@ def evict(
     rest = [Outcome(job, token, State.PENDING) for job, token in claims if (job, token) not in known]
     ended = Tallies(now)
     settled = settle(session, [*outcomes, *rest], now, ended)
+    notices.add_failures(session, outcomes, settled, now)
     if lost and found:
         ended.add("", "", "worker_lost")
     ended.write(session)

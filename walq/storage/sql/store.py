@@ -16,6 +16,7 @@ from . import (
     firing,
     groups,
     inserting,
+    notices,
     parking,
     placing,
     rates,
@@ -240,6 +241,8 @@ class SqlStorage:
                     if report.streaks and not scan:  # Before a refund, after which no lock may be awaited.
                         settling.complete_and_read(session, report.streaks, None, now, ended)
                     settled = settling.settle(session, [*report.outcomes, *unseen], now, ended)
+                    if report.unseen:
+                        notices.add_failures(session, report.outcomes, settled, now)
                     found = settling.complete_and_read(session, report.streaks, scan, now, ended) if scan else None
                     ended.write(session)
                     if claim and scan and found:
@@ -269,6 +272,14 @@ class SqlStorage:
             sql = "UPDATE walq_jobs SET committed = 1 WHERE id = :id AND token = :token"
             if not session.run(sql, id=job, token=token):
                 raise LeaseLost(f"job {job} now belongs to another worker, so this transaction was rolled back")
+
+    def has_notices(self) -> bool:
+        with self._db.read() as session:
+            return notices.exist(session)
+
+    def take_notices(self, tasks: Sequence[str], patience: float) -> list[r.Notice]:
+        with self._db.write(patience, durable=False) as session:
+            return notices.take(session, tasks, self.now())
 
     def ring(self, queue: str) -> None:
         self._db.ring(queue)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from ..protocol import KEEPER
 from ..records import FINISHED, State
-from . import admission
+from . import admission, notices
 from .database import Guest, Row, Session
 from .tallies import Tallies
 
@@ -40,6 +40,8 @@ def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) 
     """Cancel or expire jobs, whose rows the caller has locked. Returns whether dependents are left to tell."""
     tallies = Tallies(now)
     _end(session, ids, state, now, tallies)
+    if state != State.CANCELLED:
+        notices.add(session, ids, now)
     left = tell_dependents(session, ids, now, tallies)
     tallies.write(session)
     return left

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...errors import LeaseLost
 from ...storage import KEEPER, Listener
 from ...storage.protocol import QUIET
-from ...storage.records import Held, State, WorkerInfo, WorkerRecord
+from ...storage.records import Failure, Held, Notice, State, WorkerInfo, WorkerRecord
 from .rig import PATIENCE, START, WORKER, Rig, job
 
 
@@ -96,6 +96,35 @@ class WorkerChecks:
         refused = rig.ask(worker=2)
         assert (refused.evicted, refused.jobs, rig.storage.held(2)) == (True, [], [])
         assert rig.claim() == [unstarted]
+
+    def test_failures_and_expiries_that_no_worker_saw_are_each_told_once(self, rig: Rig) -> None:
+        seen, dead, retried, _ = rig.add_many(4)
+        rig.claim(4)
+        rig.fail(seen)
+        rig.storage.cancel([rig.add()])
+        assert not rig.storage.has_notices()
+        failure = Failure(START, 2, "timeout", "too slow")
+        outcomes = [
+            rig.outcome(dead, State.FAILED, failure=failure),
+            rig.outcome(retried, State.SCHEDULED, failure=failure, due=START + 30),
+        ]
+        for _ in range(2):
+            rig.storage.evict(WORKER, None, outcomes, lost=True)
+        late = rig.add(ttl=5, queue="q")
+        rig.tick(5)
+        assert rig.storage.has_notices()
+        assert rig.storage.take_notices(["a"], PATIENCE) == [
+            Notice(dead, "a", "default", State.FAILED, 2, "too slow"),
+            Notice(retried, "a", "default", State.SCHEDULED, 2, "too slow", 30),
+            Notice(late, "a", "q", State.EXPIRED),
+        ]
+        assert (rig.storage.has_notices(), rig.storage.take_notices(["a"], PATIENCE)) == (False, [])
+
+    def test_a_notice_waits_a_while_for_a_worker_that_knows_its_task(self, rig: Rig) -> None:
+        published, unknown = rig.add("b", ttl=1), rig.add("nobody's", ttl=1)
+        for seconds, expected in [(1, [unknown]), (59, []), (1, [published])]:
+            rig.tick(seconds)
+            assert [notice.job for notice in rig.storage.take_notices(["a"], PATIENCE)] == expected
 
     def test_a_worker_that_has_shown_life_since_is_not_evicted(self, rig: Rig) -> None:
         job_id = rig.add()

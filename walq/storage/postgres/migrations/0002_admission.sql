@@ -32,6 +32,18 @@ CREATE INDEX walq_schedules_next ON walq_schedules (next_at);
 
 ALTER TABLE walq_rechecks ADD COLUMN after_child bigint NOT NULL DEFAULT 0, ADD COLUMN last_state text;
 
+CREATE TABLE walq_notices (
+    id bigserial PRIMARY KEY,
+    at float8 NOT NULL,
+    job bigint NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    state text NOT NULL,
+    attempt integer NOT NULL,
+    cause text NOT NULL,
+    delay float8 NOT NULL
+);
+
 -- Whoever changes any row of a group, or adds to its running jobs, holds the lock on its own row.
 CREATE TABLE walq_groups (
     name text COLLATE "C" NOT NULL,

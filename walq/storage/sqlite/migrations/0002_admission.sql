@@ -39,6 +39,19 @@ CREATE TABLE walq_rechecks (
 );
 CREATE INDEX walq_rechecks_parent ON walq_rechecks (parent);
 
+-- See walq/storage/sql/notices.py.
+CREATE TABLE walq_notices (
+    id INTEGER PRIMARY KEY,
+    at REAL NOT NULL,
+    job INTEGER NOT NULL,
+    task TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    state TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    cause TEXT NOT NULL,
+    delay REAL NOT NULL
+);
+
 -- A group's own row has park 0. The row with no name holds the turn of a queue's ungrouped jobs.
 CREATE TABLE walq_groups (
     name TEXT NOT NULL,

@@ -1,0 +1,83 @@
+"""What jobs do to the worker's process, all of which the next job would inherit: undone, or else found out."""
+
+import _signal  # type: ignore[import-not-found]
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+from walq.worker.threads import green_threads
+
+_MOST_OPEN = 0.9
+"""The share of its descriptors that a process may use before it counts as leaking them."""
+
+
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    try:
+        found = os.fstat(descriptor)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+class Upkeep:
+    """Remembers the process as it is now. Each check costs a few system calls, and is made once for each claim.
+
+    `wakeup` is the descriptor that signals are written to, and `signals` are those that the worker handles.
+    """
+
+    def __init__(self, wakeup: int, signals: Iterable[int]) -> None:
+        self._wakeup, self._pipe = wakeup, _identity(wakeup)
+        # The functions of `signal` spend ten times as long on looking for an enum member.
+        self._handlers = [(number, _signal.getsignal(number)) for number in signals]
+        self._folder = _folder()
+        os.umask(umask := os.umask(0o077))
+        self._umask = umask
+        self._has_alarm = any(signal.getitimer(signal.ITIMER_REAL))
+        limit, free = resource.getrlimit(resource.RLIMIT_NOFILE)[0], self._first_free()
+        self._usable = range(min(free, 3), int(free + (limit - free) * _MOST_OPEN) + 1)
+
+    def has_lost_descriptors(self) -> bool:
+        """If so, the database's may now be any other file's, and must not be written."""
+        return _identity(self._wakeup) != self._pipe
+
+    def restore(self) -> bool:
+        """Only while no job runs. Returns whether anything had changed."""
+        changed = os.umask(self._umask) != self._umask
+        changed |= signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False) != self._wakeup
+        changed |= not self._has_alarm and any(signal.setitimer(signal.ITIMER_REAL, 0))
+        for number, handler in self._handlers:
+            if _signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+                changed = True
+        if self._folder and _folder() != self._folder:
+            with suppress(OSError):  # An old release's folder may be gone.
+                os.chdir(self._folder)
+                changed = True
+        return changed
+
+    def damage(self) -> str:
+        """What only a new process can mend, if anything."""
+        if getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False):
+            return "a job closed sys.stdout or sys.stderr"
+        if (free := self._first_free()) not in self._usable:
+            return "a job closed a standard stream" if 0 <= free < 3 else "jobs have left too many files open"
+        if library := green_threads():
+            return f"a job let {library} patch the standard library"
+        return ""
+
+    def _first_free(self) -> int:
+        try:
+            os.close(free := os.dup(self._wakeup))
+        except OSError:
+            return -1
+        return free
