@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+import walq
+
 from .harness import until
 
 SETTINGS = """
@@ -320,6 +322,24 @@ def test_a_connection_that_the_server_dropped_costs_no_job(site, project, cluste
         project.open_gate("query")
         assert supervisor.wait() == 0
     assert [job.state for job in project.client.jobs()] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("kept", ["['OPTIONS']['pool'] = True", "['CONN_MAX_AGE'] = None"])
+def test_connections_that_died_between_jobs_cost_none(site, project, cluster, kept):
+    with cluster.database() as url:
+        site(database=url, settings=f"DATABASES['default']{kept}")("")
+        supervisor = project.start().ready()
+        query, count = (walq.ref(f"shop.tasks.{name}").using(client=project.client) for name in ("query", "count"))
+        jobs = [query.enqueue()]
+        for job in (query.prepare(), count.prepare(extra=0)):
+            jobs[-1].wait(30)
+            cluster.stop()
+            cluster.start()
+            jobs.append(project.client.enqueue(job))
+        jobs[-1].wait(30)
+        assert [job.refresh().errors for job in jobs] == [()] * 3
+        assert supervisor.stop() == 0
 
 
 def test_a_project_without_time_zones_gives_and_gets_local_times(site):

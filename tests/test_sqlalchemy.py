@@ -69,16 +69,27 @@ def begin_explicitly(engine):
         sqlalchemy.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
 
 
-def test_a_job_in_a_savepoint_never_outlives_the_outer_rollback(client, engine, ship):
-    if engine.name == "sqlite":
-        with Session(engine) as session, session.begin_nested(), pytest.raises(walq.InvalidOption, match="BEGIN"):
-            ship.using(connection=session).enqueue(1)
-    begin_explicitly(engine)
-    with Session(engine) as session:
-        with session.begin_nested():
-            ship.using(connection=session).enqueue(2)
-        session.rollback()
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_job_in_a_savepoint_never_outlives_the_outer_rollback(client, engine, ship, explicit):
+    if explicit:
+        begin_explicitly(engine)
+    for order in (1, 2):  # The first savepoint begins before walq has seen the engine.
+        with Session(engine) as session:
+            with session.begin_nested():
+                ship.using(connection=session).enqueue(order)
+            session.rollback()
     assert queued(client) == []
+
+
+def test_a_job_in_an_engines_first_savepoint_commits_with_the_session(client, engine, ship):
+    with Session(engine) as session, session.begin():
+        with session.begin_nested():
+            ship.using(connection=session).enqueue(1)
+        with pytest.raises(KeyError), session.begin_nested():
+            ship.using(connection=session).enqueue(2)
+            raise KeyError
+        assert queued(client) == []
+    assert queued(client) == [1]
 
 
 def test_rows_and_jobs_commit_together_and_a_savepoint_takes_back_its_own(client, engine, ship):

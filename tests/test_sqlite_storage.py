@@ -33,7 +33,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def connections(monkeypatch):
-    """Every connection that is opened, as a real one whose rollback can be made to fail."""
+    """Every connection that is open, as a real one whose rollback can be made to fail."""
     opened, connect = [], sqlite3.connect
 
     class Connection(sqlite3.Connection):
@@ -43,6 +43,11 @@ def connections(monkeypatch):
             if self.broken:
                 raise sqlite3.OperationalError("disk I/O error")
             super().rollback()
+
+        def close(self):
+            if self in opened:
+                opened.remove(self)
+            super().close()
 
     def record(*args, **options):
         opened.append(connect(*args, **options, factory=Connection))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from _thread import get_ident
 from collections.abc import Callable
 from contextvars import copy_context
 from typing import TYPE_CHECKING, TypeVar
@@ -23,17 +24,17 @@ class Calls:
 
     def __init__(self) -> None:
         self.closed = False
-        self._active: list[int] = []
+        self._active: list[tuple[int, int]] = []
         self._threads: dict[int, ThreadPoolExecutor] = {}
 
     def __enter__(self) -> None:
-        self._active.append(os.getpid())
+        self._active.append((os.getpid(), get_ident()))
         if self.closed:
             self.__exit__()
             raise ClientClosed("this walq client is closed")
 
     def __exit__(self, *_: object) -> None:
-        self._active.remove(os.getpid())
+        self._active.remove((os.getpid(), get_ident()))
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         """Run a call on one of this process's threads, in the caller's context."""
@@ -51,5 +52,6 @@ class Calls:
         if threads := self._threads.get(os.getpid()):
             threads.shutdown()
         self.closed = True
-        while os.getpid() in self._active:
+        # This thread is in no call, though a signal's exception may have left the record of one.
+        while any(pid == os.getpid() and thread != get_ident() for pid, thread in self._active.copy()):
             time.sleep(0.001)

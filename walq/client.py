@@ -14,7 +14,7 @@ from . import events, fields, options, reports
 from .calls import Calls
 from .config import STORAGE_FIELDS, Config, load_config
 from .current import running
-from .errors import Conflict, InvalidOption, JobNotFound
+from .errors import Conflict, DiskFull, InvalidOption, JobNotFound
 from .job import Job
 from .prepared import Builder, Definitions, Prepared, names_of
 from .schedules import Rule
@@ -56,6 +56,16 @@ def selection(
     names = {"queue": queue, "task": getattr(task, "name", task), "group": group}
     clean: dict[str, Any] = {key: _checked(key, fields.optional(fields.name), name) for key, name in names.items()}
     return Selection(tuple(map(State, states)), **clean)
+
+
+def delete_jobs(storage: Storage, ids: Sequence[int], states: Sequence[State]) -> int:
+    """Deleting needs room too, so on a full disk it goes in smaller steps."""
+    try:
+        return storage.delete(ids, states)
+    except DiskFull:
+        if not (half := len(ids) // 2):
+            raise
+    return delete_jobs(storage, ids[:half], states) + delete_jobs(storage, ids[half:], states)
 
 
 class Client:
@@ -283,7 +293,7 @@ class Client:
     def delete(self, jobs: Jobs = None, /, **filters: Any) -> int:
         """Delete jobs that are not running, and cancel those that wait for them."""
         refusal = "cancel it before deleting it"
-        return self._change(jobs, filters, _IDLE, lambda storage, ids, states: storage.delete(ids, states), refusal)
+        return self._change(jobs, filters, _IDLE, delete_jobs, refusal)
 
     def clear(self, queue: str | None = None) -> int:
         """Delete the waiting jobs of one queue, or of all."""

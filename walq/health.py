@@ -25,6 +25,7 @@ from .storage.records import ScheduleRecord, State
 from .storage.sql import migrating
 from .storage.sql.store import SqlStorage
 from .storage.sqlite import locks, schema
+from .storage.sqlite.wal import can_lose_commits
 from .units import format_duration
 
 _MIB = 1024 * 1024
@@ -121,12 +122,6 @@ def next_by_rule(schedule: ScheduleRecord, now: float) -> float:
     return unpack(schedule)[0].after(now, schedule.next_at)
 
 
-def can_lose_commits(version: tuple[int, int, int]) -> bool:
-    """Whether a SQLite release has the race between a checkpoint and a reset of the WAL."""
-    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
-    return version < (3, 51, 3) and not backported
-
-
 def _run(name: str, check: Callable[[], _Finding]) -> Check:
     try:
         return Check(name, *check())
@@ -189,7 +184,7 @@ def _version(storage: SqlStorage) -> _Finding:
         )
     if not shared:
         return Status.OK, f"{risk}; only walq has tables in this file"
-    cure = "run PRAGMA wal_autocheckpoint = 0 on its connections, or upgrade SQLite to 3.51.3"
+    cure = "upgrade SQLite to 3.51.3, or run PRAGMA wal_autocheckpoint = 0 on any connection that walq is not given"
     return Status.WARNING, f"{risk}, and an application keeps the table {shared[0][0]!r} here; {cure}"
 
 

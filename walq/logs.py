@@ -20,6 +20,7 @@ from . import events
 from .config import Log
 from .current import running
 from .stderr import Stderr
+from .storage import alerts
 from .text import printable
 
 Line = MutableMapping[str, Any]
@@ -47,6 +48,7 @@ class _Proxy:
 
 
 log = _Proxy()
+alerts.error = lambda message: log.error(message)
 
 
 def _add_context(_: object, method: str, line: Line) -> Line:

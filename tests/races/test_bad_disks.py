@@ -14,7 +14,7 @@ import pytest
 
 import walq
 
-from ..harness import Project, json_lines, until
+from ..harness import BIN, Project, json_lines, until
 from ..operating import FREE, charges, need_permission
 
 
@@ -76,6 +76,60 @@ def test_a_disk_that_fills_in_mid_job_costs_nothing_once_it_is_freed(small_disk,
     assert supervisor.stop() == 0
     with closing(sqlite3.connect(project.database)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def fill(project, size, at_once, **options):
+    """Enqueue until the disk is full, and return how many jobs were accepted."""
+    jobs, accepted = [project.task("echo").using(**options).prepare(text="x" * size)] * at_once, 0
+    with pytest.raises(walq.DiskFull):
+        while True:
+            accepted += len(project.client.enqueue_many(jobs))
+    return accepted
+
+
+ECHO = "@walq.task\ndef echo(text: str) -> str: return text"
+
+
+@pytest.mark.parametrize(("size", "at_once"), [(500, 50), (1500, 1), (900, 2500), (3_000_000, 1)])
+@pytest.mark.parametrize("idle_connection", [False, True])
+def test_a_queue_that_filled_its_disk_can_be_cleared_and_filled_again(small_disk, size, at_once, idle_connection):
+    project = small_disk.write(ECHO)
+    accepted = fill(project, size, at_once)
+    assert project.client.stats()["pending"] == accepted
+    assert accepted * size > 6 * 2**20
+    if idle_connection:  # Then the log is there to be used, even if something else takes the last of the disk.
+        with pytest.raises(OSError, match="No space"):
+            (project.folder / "disk" / "ballast").write_bytes(bytes(25 * 2**20))
+    else:
+        project.client.storage.close()
+    done = subprocess.run([BIN / "walq", "clear", "--yes"], cwd=project.folder, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert project.client.stats()["pending"] == 0
+    (project.folder / "disk" / "ballast").unlink(missing_ok=True)
+    assert fill(project, size, at_once) >= accepted * 0.9
+
+
+def test_a_write_that_fits_the_log_but_could_never_leave_it_is_refused(small_disk):
+    project = small_disk.write(ECHO)
+    assert fill(project, 14_000_000, 1) == 0
+    assert fill(project, 900, 500) > 1000
+    assert project.client.clear() > 1000
+
+
+def test_workers_drain_a_queue_that_filled_its_disk(small_disk):
+    project = small_disk.write("@walq.task\ndef echo(text: str): ...", '[log]\nlevel = "warning"')
+    accepted = fill(project, 1500, 50)
+    project.client.storage.close()
+    project.drain()
+    assert project.client.stats()["pending"] == 0 < accepted
+
+
+def test_results_that_fill_the_disk_can_be_deleted(small_disk):
+    project = small_disk.write("@walq.task\ndef echo(text: str) -> str: return text * 200_000", "processes = 1")
+    project.client.enqueue_many([project.task("echo").prepare(text="x")] * 150)
+    supervisor = project.start()
+    until(lambda: supervisor.events("writing to the database failed; trying again"))
+    until(lambda: project.client.delete(state="completed") >= 0 and not any(project.client.jobs()))
 
 
 def serve_empty_folder(device):

@@ -18,7 +18,7 @@ def ship(order: int):
 @walq.task
 def ping(): ...
 """
-PRAGMAS = ["busy_timeout", "synchronous", "foreign_keys", "wal_autocheckpoint", "cache_size", "journal_size_limit"]
+PRAGMAS = ["busy_timeout", "synchronous", "foreign_keys", "cache_size", "journal_size_limit"]
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_enqueueing_beside_ones_own_write_lock_names_the_cure(sqlite_project):
 
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize("text_factory", [str, bytes])
-def test_a_sqlite_connection_is_used_as_it_is_set_up_and_left_so(sqlite_project, text_factory):
+def test_a_sqlite_connection_is_used_as_it_is_set_up_and_keeps_its_other_settings(sqlite_project, text_factory):
     project = sqlite_project.write(JOBS)
     project.client.stats()
     with closing(sqlite3.connect(project.database, timeout=1.5, isolation_level="EXCLUSIVE")) as connection:

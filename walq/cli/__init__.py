@@ -31,6 +31,7 @@ VERBS = {
     "workers": "workers",
     "schedules": "schedules",
     "backup": "backup",
+    "restore": "restore",
     "copy": "copy",
     "migrate": "migrate",
     "doctor": "doctor",

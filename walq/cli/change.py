@@ -1,6 +1,5 @@
 """`walq retry`, `cancel`, `delete` and `clear`."""
 
-import os
 from array import array
 from collections.abc import Callable
 from functools import partial
@@ -9,14 +8,13 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from ..client import Client, selection
+from ..client import Client, delete_jobs, selection
 from ..errors import Conflict, InvalidOption, JobNotFound
 from ..storage.records import FINISHED, WAITING, Selection, State
-from .common import Group, Json, Queue, States, Task, filters, open_client
+from .common import Group, Json, Queue, States, Task, Yes, confirm, filters, open_client
 from .output import complain, counted, print_json, say
 
 Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", help="The jobs, unless filters choose them.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 _ById = Callable[[Client, int], int]
 _ByFilters = Callable[..., int]
@@ -60,11 +58,8 @@ def _delete_matching(client: Client, *, yes: bool, **chosen: Any) -> int:
     # Newest first, so that dependents go before their parents.
     pages = [array("q", ids) for ids in client._pages(wanted, newest_first=True)]
     if pages and not yes:
-        jobs = counted(sum(map(len, pages)))
-        if not os.isatty(0):
-            raise InvalidOption(f"this would delete {jobs}, and there is no terminal to ask on; add --yes")
-        typer.confirm(f"Delete {jobs} for good?", abort=True, err=True)
-    return sum(client.storage.delete(list(ids), wanted.states) for ids in pages)
+        confirm(f"delete {counted(sum(map(len, pages)))}")
+    return sum(delete_jobs(client.storage, list(ids), wanted.states) for ids in pages)
 
 
 def retry(

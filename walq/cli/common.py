@@ -1,11 +1,13 @@
 """The options and the client that the verbs share."""
 
+import os
 from typing import Annotated, Any
 
 import typer
 
 from ..client import Client
 from ..default import config_path
+from ..errors import InvalidOption
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 States = Annotated[
@@ -15,6 +17,14 @@ States = Annotated[
 Queue = Annotated[str | None, typer.Option("--queue", "-q", metavar="NAME", help="Only jobs of this queue.")]
 Task = Annotated[str | None, typer.Option("--task", "-t", metavar="NAME", help="Only jobs of this task.")]
 Group = Annotated[str | None, typer.Option("--group", "-g", metavar="NAME", help="Only jobs of this group.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def confirm(action: str) -> None:
+    """Ask before doing what cannot be undone."""
+    if not os.isatty(0):
+        raise InvalidOption(f"this would {action}, and there is no terminal to ask on; add --yes")
+    typer.confirm(f"{action[0].upper()}{action[1:]} for good?", abort=True, err=True)
 
 
 def open_client(create: bool = False) -> Client:

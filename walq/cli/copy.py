@@ -8,21 +8,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from setproctitle import setproctitle
 
-from ..errors import Conflict, DatabaseBusy, InvalidOption
-from ..explain import live_workers
+from ..errors import Conflict
 from ..storage.protocol import OlderSchema
 from ..storage.sql import copying, migrating
-from ..storage.sql.database import Served
 from ..storage.sql.store import SqlStorage
 from .output import counted, say
-from .places import PLACE, open_place
-
-
-def _open(place: str, migrate: bool) -> SqlStorage:
-    storage = open_place(place, migrate)
-    if not isinstance(storage, SqlStorage):
-        raise InvalidOption(f"{storage.location} is neither SQLite nor PostgreSQL, so walq cannot copy it")
-    return storage
+from .places import PLACE, last_id_if_stopped, open_sql
 
 
 def _require_current(source: SqlStorage) -> None:
@@ -37,21 +28,6 @@ def _require_current(source: SqlStorage) -> None:
         ) from None
 
 
-def _last_id_if_stopped(storage: SqlStorage) -> int:
-    if workers := live_workers(storage):
-        hosts = ", ".join(sorted({worker.host for worker in workers}))
-        raise Conflict(f"{storage.location} has {counted(len(workers), 'live worker')}, on {hosts}; stop them first")
-    if not isinstance(storage.database, Served):
-        with storage.database.read() as session:
-            return session.last_id()
-    try:
-        return storage.database.last_settled_id()
-    except DatabaseBusy as error:
-        raise Conflict(
-            f"an open transaction may be writing jobs in {storage.location}; stop its producers, and copy again"
-        ) from error
-
-
 def copy(
     source: Annotated[str, typer.Argument(help=f"The queue, which must be stopped: {PLACE}.")],
     dest: Annotated[str, typer.Argument(help=f"An empty database: {PLACE}.")],
@@ -60,16 +36,16 @@ def copy(
     setproctitle("walq: copy")  # The arguments may hold passwords.
     console = Console(stderr=True)
     columns = "jobs", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with closing(_open(source, migrate=False)) as origin:
+    with closing(open_sql(source, migrate=False)) as origin:
         _require_current(origin)
-        last_id = _last_id_if_stopped(origin)
+        last_id = last_id_if_stopped(origin)
 
         def approve() -> None:
-            if _last_id_if_stopped(origin) != last_id:
+            if last_id_if_stopped(origin) != last_id:
                 raise Conflict(f"jobs were enqueued in {origin.location} meanwhile; stop its producers, and copy again")
 
         with (
-            closing(_open(dest, migrate=True)) as destination,
+            closing(open_sql(dest, migrate=True)) as destination,
             Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
         ):
             task = bar.add_task("", total=None)

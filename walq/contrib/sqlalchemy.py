@@ -4,9 +4,10 @@ from typing import Any
 
 from ..errors import InvalidOption
 from ..extras import require
+from ..storage.sqlite.application import adopt_if_queue
 
 with require("sqlalchemy"):
-    from sqlalchemy import Connection, PoolProxiedConnection
+    from sqlalchemy import Connection, Engine, PoolProxiedConnection, event
     from sqlalchemy.exc import UnboundExecutionError
     from sqlalchemy.orm import Session, scoped_session
 
@@ -15,11 +16,29 @@ _ASYNC = (
     "connection: walq's drivers are synchronous, so a job cannot join an asyncio transaction of SQLAlchemy; "
     "use a plain Session, or commit first and then `await task.aenqueue(…)` without connection="
 )
-_NESTED = (
-    "connection: sqlite3 sends no BEGIN before a savepoint, so a job inside begin_nested() could outlive a rollback; "
-    'have the engine set isolation_level = None in a "connect" listener and send BEGIN IMMEDIATE in a "begin" '
-    "listener, as in walq's docs/sqlalchemy.md"
-)
+
+
+def share(engine: Engine) -> None:
+    """Make an engine's connections to the queue's SQLite file safe beside workers. `connection=` does so too."""
+    if engine.driver == "pysqlite" and not event.contains(engine, "savepoint", _begin_first):
+        event.listen(engine, "checkout", _adopt)
+        event.listen(engine, "savepoint", _begin_first)
+
+
+def _adopt(raw: Any, *_: object) -> None:
+    adopt_if_queue(raw)
+
+
+def _begin_first(connection: Connection, _: object) -> None:
+    """Otherwise the savepoint would be the transaction: releasing it would commit, and it could not wait for a lock."""
+    raw: Any = connection.connection.driver_connection
+    if _begins_late(raw) and not raw.in_transaction and adopt_if_queue(raw):
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def _keep_savepoints(_: object, __: object, statement: str, parameters: Any, *___: object) -> tuple[str, Any]:
+    """For one that may have begun before `share`. A savepoint that is never released ends with its transaction."""
+    return "SELECT 1" if statement.startswith("RELEASE SAVEPOINT sa_savepoint_") else statement, parameters
 
 
 def driver_connection(given: object) -> Any:
@@ -38,8 +57,10 @@ def driver_connection(given: object) -> Any:
     if not connection.in_transaction():
         connection.begin()  # Otherwise SQLAlchemy would see nothing to commit, and roll the job back on closing.
     raw = connection.connection.driver_connection
-    if dialect.name == "sqlite" and connection.in_nested_transaction() and _begins_late(raw):
-        raise InvalidOption(_NESTED)
+    if dialect.name == "sqlite":
+        share(connection.engine)
+        if connection.in_nested_transaction() and _begins_late(raw):
+            event.listen(connection, "before_cursor_execute", _keep_savepoints, retval=True)
     return raw
 
 

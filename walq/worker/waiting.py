@@ -61,6 +61,8 @@ class Ear:
 
     def mend(self) -> bool:
         """Listen again if the listener broke, and say whether it was whole: if not, rings were missed."""
+        if getattr(self._listener, "stale", False):
+            self._drop()
         if self._listener is not None or self._queues is None:
             return True
         try:

@@ -12,6 +12,7 @@ with require("django"):
     from django.conf import settings
     from django.core.exceptions import ImproperlyConfigured
     from django.db import connections, reset_queries
+    from django.db.backends.signals import connection_created
     from django.utils import timezone
     from django.utils.crypto import salted_hmac
     from django.utils.module_loading import autodiscover_modules
@@ -43,6 +44,7 @@ __all__ = [
     "ThreadSensitiveContext",
     "apps",
     "autodiscover_modules",
+    "connection_created",
     "connections",
     "django",
     "normalize_json",

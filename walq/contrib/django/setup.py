@@ -8,8 +8,8 @@ from ...current import CurrentJob
 from ...default import get_client
 from ...errors import ConfigError
 from ...hooks import middleware, on_worker_start
-from .api import apps, django, settings
-from .connections import close_stale
+from .api import apps, connection_created, django, settings
+from .connections import close_stale, replace_if_dead
 from .tasks import discover
 
 if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
@@ -17,6 +17,7 @@ if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
         "Django's settings are unknown; set DJANGO_SETTINGS_MODULE, or first name the module that sets it, "
         f'like modules = ["mysite.wsgi", "{__name__}"]'
     )
+connection_created.connect(replace_if_dead)
 if not apps.ready:
     django.setup()
 discover()

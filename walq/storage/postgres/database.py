@@ -205,7 +205,7 @@ class PostgresDatabase(Served):
         return bool(before != self._snapshot)
 
     def backup(self, path: str) -> None:
-        """The backup is a SQLite queue, which `walq copy` can put back."""
+        """The backup is a SQLite queue, which `walq restore` can put back."""
         from ..sql.copying import copy
         from ..sqlite.backup import new_file
         from ..sqlite.database import SqliteDatabase

@@ -98,15 +98,28 @@ def _catch_up(source: Session, target: Session, now: float) -> None:
     changing.tell_late(target, changing.to_recheck(source, None), now)
 
 
+def _empty(session: Session) -> None:
+    if session.remote:  # A job that is enqueued meanwhile waits, and then follows those of the copy.
+        session.run("LOCK TABLE walq_jobs IN EXCLUSIVE MODE")
+    session.retire_ids()
+    present = session.tables()
+    # Pauses first, because deleting one has effects on other tables.
+    for table in ("pauses", *(name for name in sorted(_KNOWN - {"meta"}) if f"walq_{name}" in present)):
+        session.run(f"DELETE FROM walq_{table}")
+
+
 def copy(
     origin: Database,
     destination: Database,
     progress: Progress = lambda *_: None,
     approve: Callable[[], None] = lambda: None,
+    replace: bool = False,
 ) -> int:
     """Returns the number of jobs. `approve` is called last, and undoes the copy by raising."""
     with destination.write() as target:
-        if target.last_id() or any(target.rows(f"SELECT 1 FROM walq_{table} LIMIT 1") for table in _AT_ONCE):
+        if replace:
+            _empty(target)
+        elif target.last_id() or any(target.rows(f"SELECT 1 FROM walq_{table} LIMIT 1") for table in _AT_ONCE):
             raise StorageError(f"{destination.location} already holds a queue; copy into an empty database")
         with origin.read() as source:
             columns, room = _columns(source, origin.location), _columns(target, destination.location)

@@ -121,7 +121,8 @@ class Database(Protocol):
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
         """Insert one job with one statement, durably, and ring its queue.
 
-        For a job with a park, that may not be enough. Then nothing is written, and the answer is None.
+        For a job with a park, or on a disk that is nearly full, that may not be enough.
+        Then nothing is written, and the answer is None.
         """
 
     def sync(self) -> None: ...

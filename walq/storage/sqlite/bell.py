@@ -10,7 +10,7 @@ import stat
 import time
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 
 from ..protocol import KEEPER
@@ -137,7 +137,14 @@ class Bell:
 
     def listen(self, queues: Sequence[str]) -> FifoListener:
         fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]
-        return FifoListener([os.dup(fifo) for fifo in fifos if fifo is not None])
+        with ExitStack() as unless_made:
+            own = []
+            for fifo in (fifo for fifo in fifos if fifo is not None):
+                own.append(os.dup(fifo))
+                unless_made.callback(os.close, own[-1])
+            listener = FifoListener(own)
+            unless_made.pop_all()
+        return listener
 
     def close(self) -> None:
         while self._open:

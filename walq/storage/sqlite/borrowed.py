@@ -1,6 +1,5 @@
-"""Working on a caller's own connection, which walq never commits, closes or reconfigures."""
+"""Working on a caller's own connection, which walq never commits or closes. `application` has what it sets."""
 
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,8 @@ from ...errors import InvalidOption, StorageError
 from ..sql.borrowed import Borrowed
 from ..sql.database import PATIENCE, VERSION, Database, Session
 from ..sql.migrating import blame_version, outdated
-from . import schema
+from . import room, schema
+from .application import adopt, file_of
 from .session import SqliteSession, translate
 
 _MARK_SHARED = "INSERT OR IGNORE INTO walq_meta VALUES ('shared', 1)"
@@ -22,14 +22,14 @@ def locate(connection: object) -> str:
         raise InvalidOption(
             f"connection: this queue is in SQLite and needs a sqlite3 connection, not {connection!r:.80}"
         )
-    path = os.fsdecode(SqliteSession(connection, "the connection").rows("PRAGMA database_list")[0][2])
-    if not path:
+    if not (path := file_of(connection)):
         raise InvalidOption("connection: it is open on a private in-memory database, which no worker can reach")
-    return os.path.realpath(path)
+    return path
 
 
 class BorrowedDatabase(Borrowed):
-    def __init__(self, owner: Database, connection: Any) -> None:
+    def __init__(self, owner: Database, connection: Any, own: bool) -> None:
+        """`own` is for walq's own connection, in a handler's transaction."""
         super().__init__(owner)
         if (path := locate(connection)) != owner.location:
             raise InvalidOption(
@@ -37,6 +37,7 @@ class BorrowedDatabase(Borrowed):
                 "a job can only join a transaction in the queue's own database"
             )
         self._connection: sqlite3.Connection = connection
+        self._adopted = None if own else adopt(connection, path)
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -59,10 +60,16 @@ class BorrowedDatabase(Borrowed):
             autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
             if not connection.in_transaction and not autocommit:
                 session.run("BEGIN IMMEDIATE")  # As sqlite3 itself would before a write.
-            session.run("SAVEPOINT walq")
             try:
+                session.run("SAVEPOINT walq")
                 self._take_lock(session)
+                if self._adopted:
+                    self._adopted.require_in_place(session)
+                low = self._adopted and room.free_bytes(self.location) < room.LOW
+                pages = room.pages_in_use(session) if low else 0
                 yield session
+                if low:
+                    room.require_room(session, self.location, pages, for_worker=False)
                 session.run("RELEASE walq")
             except BaseException as cause:
                 self._undo(cause)
@@ -97,4 +104,6 @@ class BorrowedDatabase(Borrowed):
                 self._connection.execute("ROLLBACK TO walq")
                 self._connection.execute("RELEASE walq")
         except sqlite3.Error as error:
+            if "no such savepoint" in str(error):  # A signal came just before it began, or just after it ended.
+                return
             raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None

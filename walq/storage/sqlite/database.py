@@ -7,7 +7,7 @@ released, before the call returns. That is as durable as FULL and lets processes
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from threading import get_ident
@@ -18,16 +18,19 @@ from ..protocol import Listener, Settings
 from ..sql.database import PATIENCE, Database, Session
 from ..sql.inserting import bell_for
 from ..sql.migrating import blame_version
+from . import room
 from .backup import new_file
-from .bell import Bell
 from .borrowed import BorrowedDatabase
 from .files import Files
+from .listening import Bells
 from .patience import patiently
 from .pool import Pool
-from .session import SqliteSession, error_code, insert_one, translate
+from .session import SqliteSession, cannot_open, error_code, insert_one, translate
 
 _EAGER = 1.0
 """A caller with this much patience gives up after it. Workers have less, and simply come back."""
+_LOOK_AT_DISK = 32
+"""Single jobs, which are small, between two looks at the free space."""
 
 
 def _refuse_commit(action: int, *_: str | None) -> int:
@@ -41,87 +44,115 @@ class SqliteDatabase:
         self._files = files = Files(location, settings)
         self.location = files.path
         self._clock = settings.clock or time.time
-        self._pool = Pool(files.connect, files.release)
-        self._bell = Bell(None if files.memory else files.path)
-        self._await_unlock = partial(self._bell.await_unlock, eager=True)
-        self._version = self._lent_on = self._rows_owed = 0
+        self._bells = bells = Bells(None if files.memory else files.path)
+
+        def abandon(connection: sqlite3.Connection) -> None:
+            files.abandon(connection)
+            bells.renew()
+
+        self._pool = Pool(files.connect, files.release, files.lost, abandon)
+        self._version = self._lent_on = self._rows_owed = self._until_look = 0
 
     def now(self) -> float:
         return self._clock()
 
     def connect(self) -> None:
-        self._pool.give_back(self._pool.take())
+        self._pool.run(lambda _: None)
 
     def close(self) -> None:
         self._pool.close()
         self._files.close()
-        self._bell.close()
+        self._bells.current.close()
 
     def on(self, connection: Any) -> Database:
-        return BorrowedDatabase(self, connection)
+        return BorrowedDatabase(self, connection, own=self._pool.has_lent(connection))
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        connection = self._pool.take()
+        loan = object()
         try:
-            self._execute(connection, "BEGIN")
-            self._execute(connection, "PRAGMA schema_version").fetchall()
-            yield SqliteSession(connection, self.location)
-        except StorageError as error:
-            self._blame_version(error, connection)
+            connection = self._pool.take(loan)
+            try:
+                self._execute(connection, "BEGIN")
+                self._execute(connection, "PRAGMA schema_version").fetchall()
+                yield SqliteSession(connection, self.location)
+            except StorageError as error:
+                self._blame_version(error, connection)
+                raise
+            self._pool.give_back(loan)
+        except BaseException:
+            self._pool.give_back(loan)
             raise
-        finally:
-            with suppress(sqlite3.Error):
-                connection.rollback()
-            self._pool.give_back(connection)
 
-    def _take_to_write(self) -> sqlite3.Connection:
+    def _take_to_write(self, loan: object) -> sqlite3.Connection:
         if self._lent_on and self._lent_on == get_ident():
             # Waiting would block the event loop, and so the very job that could release the lock.
             raise DatabaseBusy(
                 f"another job on this event loop is in its transaction() on {self.location}; "
                 "in an async handler use aenqueue, which can wait for it"
             )
-        return self._pool.take()
+        return self._pool.take(loan)
+
+    def _require_in_place(self) -> None:
+        if lost := self._files.lost():
+            raise DatabaseBusy(f"{lost[0]} was deleted or replaced just now, so nothing was written; try again")
+
+    def _await_unlock(self, seconds: float, eager: bool = True) -> None:
+        try:
+            self._bells.current.await_unlock(seconds, eager)
+        except OSError:  # Out of descriptors.
+            time.sleep(seconds)
+        self._require_in_place()
 
     def _execute(self, connection: sqlite3.Connection, sql: str, patience: float = PATIENCE) -> sqlite3.Cursor:
         try:
-            return patiently(connection, sql, (), patience, partial(self._bell.await_unlock, eager=patience >= _EAGER))
+            return patiently(connection, sql, (), patience, partial(self._await_unlock, eager=patience >= _EAGER))
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
 
     @contextmanager
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
-        connection = self._take_to_write()
+    def write(self, patience: float = PATIENCE, durable: bool = True, lent: bool = False) -> Iterator[Session]:
+        loan = object()
         try:
+            connection = self._take_to_write(loan)
             if rows := self._rows_owed:
                 self._rows_owed = 0
                 self._checkpoint_if_due(connection, rows)
+            if low := self._is_low_on_room():
+                self._keep_log_short(connection)
             self._execute(connection, "BEGIN IMMEDIATE", patience)
             session, changes = SqliteSession(connection, self.location), connection.total_changes
             try:
+                pages = room.pages_in_use(session) if low else 0
                 yield session
+                if durable:
+                    self._require_in_place()
+                if low or self._is_low_on_room():
+                    room.require_room(session, self.location, pages, for_worker=lent or not durable)
             except BaseException as error:
                 self._roll_back(connection, error)
                 self._blame_version(error, connection)
                 raise
             self._commit(connection, "COMMIT", ())
-            self._bell.unlocked()
+            bell = self._bells.current
+            bell.unlocked()
             for queue in session.rings:
-                self._bell.ring(queue)
+                bell.ring(queue)
             self._checkpoint_if_due(connection, connection.total_changes - changes, may_wait=not durable)
             if durable:
                 self._sync()
-        finally:
-            self._pool.give_back(connection)
+            self._pool.give_back(loan)
+        except BaseException:
+            self._pool.give_back(loan)
+            raise
 
     @contextmanager
     def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
-        with self.write(patience) as session:
+        with self.write(patience, lent=True) as session:
             connection = session.connection
-            connection.set_authorizer(_refuse_commit)
-            self._lent_on = get_ident()
             try:
+                connection.set_authorizer(_refuse_commit)
+                self._lent_on = get_ident()
                 yield session
             except sqlite3.DatabaseError as error:
                 if error_code(error) != sqlite3.SQLITE_AUTH:
@@ -129,25 +160,37 @@ class SqliteDatabase:
                 raise StorageError("transaction() commits or rolls back by itself when its block ends") from error
             finally:
                 self._lent_on = 0
-                connection.set_authorizer(None)
                 connection.row_factory, connection.text_factory = None, str
+                connection.set_authorizer(None)
             if not connection.in_transaction:
                 raise StorageError("SQLite rolled the job's transaction back after an error that the handler hid")
 
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
-        connection = self._take_to_write()
+        loan = object()
+        try:
+            job_id = self._insert(self._take_to_write(loan), row)
+            self._pool.give_back(loan)
+        except BaseException:
+            self._pool.give_back(loan)
+            raise
+        return job_id
+
+    def _insert(self, connection: sqlite3.Connection, row: Mapping[str, Any]) -> int | None:
+        if self._until_look <= 0:
+            if self._is_low_on_room():
+                return None  # It takes a transaction, which can be refused before its commit.
+            self._until_look = _LOOK_AT_DISK
+        self._until_look -= 1
         try:
             inserted = self._commit(connection, insert_one(tuple(row)), tuple(row.values()))
-            if not inserted.rowcount:
-                return None
-            self._bell.ring(bell_for(row))
-            self._checkpoint_if_due(connection, 1)
-            self._sync()
         except StorageError as error:
             self._blame_version(error, connection)
             raise
-        finally:
-            self._pool.give_back(connection)
+        if not inserted.rowcount:
+            return None
+        self._bells.current.ring(bell_for(row))
+        self._checkpoint_if_due(connection, 1)
+        self._sync()
         return inserted.lastrowid
 
     def _blame_version(self, error: BaseException, connection: sqlite3.Connection) -> None:
@@ -174,15 +217,32 @@ class SqliteDatabase:
                 return
             if may_wait and wal.is_long:  # Until before the next write, so that jobs just claimed start first.
                 self._rows_owed = rows
-            elif other := self._pool.try_take():
-                try:
-                    wal.checkpoint(connection, other)
-                finally:
-                    self._pool.give_back(other)
-                    connection.rollback()
-                    self._bell.unlocked()
+            else:
+                self._checkpoint(connection, wal.checkpoint)
         except (sqlite3.Error, StorageError, OSError):
             pass
+
+    def _checkpoint(
+        self, connection: sqlite3.Connection, how: Callable[[sqlite3.Connection, sqlite3.Connection], object]
+    ) -> None:
+        loan = object()
+        try:
+            if other := self._pool.try_take(loan):
+                how(connection, other)
+            self._pool.give_back(loan)
+        finally:
+            self._pool.give_back(loan)
+            connection.rollback()
+            self._bells.current.unlocked()
+
+    def _is_low_on_room(self) -> bool:
+        return (wal := self._files.wal) is not None and room.free_bytes(wal.file.fileno()) < room.LOW + wal.size()
+
+    def _keep_log_short(self, connection: sqlite3.Connection) -> None:
+        """So that the log neither takes the last free space, nor holds more new pages than would fit there."""
+        if (wal := self._files.wal) and wal.holds(max(room.free_bytes(wal.file.fileno()) - room.RESERVE, 0) // 4):
+            with suppress(sqlite3.Error, StorageError, OSError):
+                self._checkpoint(connection, partial(wal.copy_locked, patience=0.05))
 
     def _sync(self) -> None:
         if self._files.own_sync and (wal := self._files.wal):
@@ -192,32 +252,28 @@ class SqliteDatabase:
                 raise CommitUnknown(f"{self.location}: the sync failed ({error}); a write may be lost") from error
 
     def sync(self) -> None:
-        connection = self._pool.take()
-        try:
-            self._sync()
-        finally:
-            self._pool.give_back(connection)
+        self._pool.run(lambda _: self._sync())
 
     def ring(self, queue: str) -> None:
-        self._bell.ring(queue)
+        self._bells.current.ring(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         self.connect()
         try:
-            return self._bell.listen(queues)
+            return self._bells.listen(queues)
         except OSError as error:
-            raise StorageError(f"cannot open {error.filename} ({error.strerror}); check its owner") from error
+            raise cannot_open(f"{self.location}-wake", error) from error
 
     def changed(self) -> bool:
-        borrowed = self._pool.take()  # Holds off a fork.
+        return self._pool.run(lambda _: self._changed())  # The loan holds off a fork.
+
+    def _changed(self) -> bool:
         try:
             fresh = self._files.watch is None
             watch = self._files.watch = self._files.watch or self._files.connect()
             before, ((self._version,),) = self._version, self._execute(watch, "PRAGMA data_version", 0).fetchall()
         except DatabaseBusy:
             return True
-        finally:
-            self._pool.give_back(borrowed)
         return fresh or before != self._version
 
     def backup(self, path: str) -> None:

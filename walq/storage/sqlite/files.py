@@ -3,18 +3,30 @@
 import os
 import sqlite3
 import sys
+import time
+from contextlib import suppress
 
 from ...errors import StorageError
+from .. import alerts
 from ..protocol import Settings
 from ..sql.database import PATIENCE
-from . import schema
-from .patience import patiently
-from .session import SqliteSession, translate
+from . import place, room, schema
+from .patience import patiently, pause
+from .session import SqliteSession, cannot_open, translate
 from .wal import Wal, size_to_keep
 
 _PAGE_SIZE = 2048
-_CACHE_KIB = 8192
-"""Enough for the pages that one large claim changes."""
+
+
+def _save_log(connection: sqlite3.Connection) -> bool:
+    """Copy all of the log into the database, taking turns with the other processes that have found it lost."""
+    connection.execute("PRAGMA busy_timeout = 1000")
+    began = time.monotonic()
+    while connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()[0][0]:
+        if (waited := time.monotonic() - began) > PATIENCE / 2:
+            return False
+        time.sleep(pause(waited))
+    return True
 
 
 class Files:
@@ -25,6 +37,7 @@ class Files:
         self.path = f"/walq-{os.urandom(8).hex()}" if self.memory else os.path.realpath(location)
         self.own_sync = settings.durability == "full" and sys.platform == "linux" and not self.memory
         self.wal: Wal | None = None
+        self._place: place.Place | None = None
         self._page_size = _PAGE_SIZE
         self.watch: sqlite3.Connection | None = None
         self._anchor: sqlite3.Connection | None = None
@@ -34,6 +47,7 @@ class Files:
     def connect(self) -> sqlite3.Connection:
         if not self.memory and not self._ready:
             schema.prepare_file(self.path, self._settings.create and self._settings.migrate)
+            place.make_safe_to_open(self.path)
         try:
             connection = self._open()
             try:
@@ -43,7 +57,28 @@ class Files:
                 raise
         except sqlite3.Error as error:
             raise translate(error, self.path) from error
+        except OSError as error:
+            raise cannot_open(self.path, error) from error
         return connection
+
+    def lost(self) -> list[str]:
+        """The open files that have been deleted or replaced."""
+        return self._place.lost() if self._place else []
+
+    def abandon(self, connection: sqlite3.Connection) -> None:
+        """Say that files are lost. Leave the old database whole, wherever it is now, and its log out of the way."""
+        lost, log = self.lost(), f"{self.path}-wal"
+        saved = False
+        with suppress(sqlite3.Error, OSError):
+            # If others have begun a second log for the same database, copying this one would undo their commits.
+            if self.path in lost or log not in lost or not (os.path.exists(log) and os.path.getsize(log)):
+                saved = _save_log(connection)
+        place.remove_foreign_log(self.path)
+        if self.path in lost:
+            outcome = "its jobs are no longer in the queue, and walq goes on with the file at that path, or a new one"
+        else:
+            outcome = "every job was saved in the database" if saved else "the latest writes may be lost"
+        alerts.error(f"{(*lost, self.path)[0]} was deleted or replaced while in use; {outcome}")
 
     def _open(self) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -69,12 +104,14 @@ class Files:
             self._use_wal(connection)
         connection.execute("PRAGMA secure_delete = OFF")
         connection.execute("PRAGMA temp_store = MEMORY")
-        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        connection.execute(f"PRAGMA cache_size = -{room.CACHE // 1024}")
         if due:
             tables.migrate()
         if self.wal is None and logged:
             tables.version()  # The first read makes the WAL.
-            self.wal = Wal(self.path, self._page_size)
+            wal = Wal(self.path, self._page_size)
+            place.mark_log(wal.file, place.inode(self.path) or 0)
+            self.wal, self._place = wal, place.Place(self.path)
         self._ready = True
         for sql in self._settings.initialization:
             connection.executescript(sql)
@@ -96,10 +133,11 @@ class Files:
             connection.execute(f"PRAGMA {pragma}").fetchall()
 
     def release(self) -> None:
-        for resource in (self.watch, self.wal.file if self.wal else None):
+        resources = self.watch, self.wal
+        self.watch, self.wal, self._place, self._ready = None, None, None, False
+        for resource in resources:
             if resource is not None:
                 resource.close()
-        self.watch, self.wal, self._ready = None, None, False
 
     def close(self) -> None:
         if self._anchor:
@@ -108,5 +146,5 @@ class Files:
 
     def __del__(self) -> None:
         if self.wal:
-            self.wal.file.close()
+            self.wal.close()
         self.close()

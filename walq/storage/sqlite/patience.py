@@ -11,7 +11,7 @@ from .session import error_code
 _jitter = random.SystemRandom().random
 
 
-def _pause(waited: float) -> float:
+def pause(waited: float) -> float:
     return min(0.00005 + waited / 2, 0.005) * (0.5 + _jitter())
 
 
@@ -32,4 +32,4 @@ def patiently(
             began = began or now
             if error_code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or now - began >= patience:
                 raise
-        sleep(_pause(now - began))
+        sleep(pause(now - began))

@@ -3,6 +3,10 @@
 Invariant: no connection is open when the process forks. A child that inherits one believes it holds locks
 that it does not, and loses commits. So a fork waits for borrowed connections and closes them all; where that
 cannot be done, the child is refused the database.
+
+A signal's handler may raise as any function begins, and after any call into C. So a borrower names its loan before it
+takes a connection, gives it back inside its `try` and again on any exception, and no such call separates the steps
+that move a connection.
 """
 
 import os
@@ -10,18 +14,30 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
-from ...errors import StorageError
+from ...errors import DatabaseBusy, StorageError
+
+T = TypeVar("T")
 
 _MAX_IDLE = 8
 _FORK_WAIT = 10.0
 
 
 class Pool:
-    def __init__(self, connect: Callable[[], sqlite3.Connection], after_close: Callable[[], None]) -> None:
-        self._connect, self._after_close = connect, after_close
+    """`lost` names the open files that are no longer in place. `abandon` then gets a last use of a connection."""
+
+    def __init__(
+        self,
+        connect: Callable[[], sqlite3.Connection],
+        after_close: Callable[[], None] = lambda: None,
+        lost: Callable[[], list[str]] = list,
+        abandon: Callable[[sqlite3.Connection], None] = lambda _: None,
+    ) -> None:
+        self._connect, self._after_close, self._lost, self._abandon = connect, after_close, lost, abandon
         self._idle: list[sqlite3.Connection] = []
-        self._lent: dict[sqlite3.Connection, int] = {}
+        self._lent: dict[object, tuple[sqlite3.Connection, int]] = {}
+        """By loan: the connection, and the thread that has it."""
         self._reset()
         weakref.finalize(self, _close_all, self._idle).atexit = False
         with _forking:
@@ -33,49 +49,90 @@ class Pool:
         self._returned = threading.Condition()
         self._draining = False
 
-    def take(self) -> sqlite3.Connection:
+    def take(self, loan: object) -> sqlite3.Connection:
         if self._pid != os.getpid():
             self._disown()
+        me = threading.get_ident()
         with self._gate:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = self._connect()
-            self._lent[connection] = threading.get_ident()
+            if not (self._idle or self._lent):
+                self._after_close()  # SQLite deletes the log as its last connection closes, for whatever reason.
+            elif lost := self._lost():
+                self._start_afresh(lost[0])
+            if not self._idle:
+                self._idle.append(self._connect())
+            connection = self._idle[-1]
+            self._lent[loan] = connection, me
+            self._idle.remove(connection)
         return connection
 
-    def try_take(self) -> sqlite3.Connection | None:
-        """A second connection for a thread that has one, and so must not wait for a fork."""
-        if not self._gate.acquire(timeout=0.01):
-            return None
-        try:
-            return self.take()
-        finally:
-            self._gate.release()
-
-    def give_back(self, connection: sqlite3.Connection, reusable: bool = True) -> None:
-        if reusable and not connection.in_transaction and len(self._idle) < _MAX_IDLE:
-            self._idle.append(connection)
-        else:
-            connection.close()
-        del self._lent[connection]
+    def give_back(self, loan: object) -> None:
+        """Rolls back what is open. Does nothing for a loan that has no connection."""
+        if lent := self._lent.get(loan):
+            connection = lent[0]
+            try:
+                if connection.in_transaction:
+                    connection.rollback()
+                keep = len(self._idle) < _MAX_IDLE
+            except sqlite3.Error:
+                keep = False
+            if keep:
+                del self._lent[loan]
+                self._idle.append(connection)
+            else:
+                connection.close()
+                del self._lent[loan]
         if self._draining:
             with self._returned:
                 self._returned.notify_all()
 
+    def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        loan = object()
+        try:
+            result = work(self.take(loan))
+            self.give_back(loan)
+        except BaseException:
+            self.give_back(loan)
+            raise
+        return result
+
+    def try_take(self, loan: object) -> sqlite3.Connection | None:
+        """A second connection for a thread that has one, and so must not wait for a fork."""
+        try:
+            return self.take(loan) if self._gate.acquire(timeout=0.01) else None
+        finally:
+            try:  # noqa: SIM105
+                self._gate.release()
+            except RuntimeError:  # It was not acquired.
+                pass
+
+    def has_lent(self, connection: object) -> bool:
+        return any(lent is connection for lent, _ in self._lent.copy().values())
+
     def close(self) -> None:
         if self._pid == os.getpid():
+            with self._gate:
+                self._drain()
+
+    def _borrowers(self) -> set[int]:
+        return {thread for _, thread in self._lent.copy().values()}
+
+    def _start_afresh(self, lost: str) -> None:
+        if threading.get_ident() not in self._borrowers():
             self._drain()
-            self._gate.release()
+        if self._lent:
+            raise DatabaseBusy(f"{lost} was deleted or replaced, and a transaction is still open on the old file")
 
     def _drain(self) -> None:
-        """Close every connection that comes back in time, and leave the gate shut."""
-        self._gate.acquire()
-        self._draining = True
-        with self._returned:
-            me = threading.get_ident()
-            self._returned.wait_for(lambda: set(self._lent.copy().values()) <= {me}, _FORK_WAIT)
-        self._draining = False
+        """Close every connection that comes back in time. The caller holds the gate."""
+        try:
+            self._draining = True
+            with self._returned:
+                me = threading.get_ident()
+                self._returned.wait_for(lambda: self._borrowers() <= {me}, _FORK_WAIT)
+        finally:
+            self._draining = False
+        if self._idle and self._lost():
+            self._abandon(self._idle[-1])
         _close_all(self._idle)
         if not self._lent:
             self._after_close()
@@ -95,9 +152,9 @@ class Pool:
     def _leak(self) -> None:
         import ctypes
 
-        for connection in [*self._idle, *self._lent]:
+        for connection in [*self._idle, *(lent for lent, _ in self._lent.values())]:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
-            self._lent[connection] = 0
+            self._lent[connection] = connection, 0
         self._idle.clear()
 
 
@@ -115,6 +172,7 @@ def _before_fork() -> None:
     _forking.acquire()
     _drained[:] = [pool for pool in _pools if pool._pid == os.getpid()]
     for pool in _drained:
+        pool._gate.acquire()
         pool._drain()
 
 

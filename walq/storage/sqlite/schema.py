@@ -1,5 +1,6 @@
 """Creating and migrating walq's tables, and refusing a place where they would not be safe."""
 
+import errno
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from ..protocol import OlderSchema
 from ..sql.database import PATIENCE
 from ..sql.migrating import Schema
 from .patience import patiently
-from .session import translate
+from .session import cannot_open, translate
 from .sharing import share
 
 MINIMUM_SQLITE = (3, 36)
@@ -54,6 +55,8 @@ def prepare_file(path: str, create: bool) -> None:
     except FileExistsError:
         pass
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise cannot_open(path, error) from error
         cure = "create its folder" if isinstance(error, FileNotFoundError) else "this user needs to write its folder"
         raise StorageError(f"cannot create {path} ({error.strerror}); {cure}") from error
 

@@ -1,8 +1,11 @@
 """Running the shared SQL on a sqlite3 connection, and turning the driver's errors into walq's."""
 
+import errno
+import os
 import re
 import sqlite3
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -20,8 +23,30 @@ _ROWS_PER_INSERT = (128, 16, 1)
 _encode = msgspec.json.Encoder().encode
 
 
-def error_code(error: sqlite3.Error) -> int:
+def error_code(error: BaseException | None) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def disk_full(location: str) -> DiskFull:
+    return DiskFull(f"the disk that holds {location} is full; free some space, or delete jobs")
+
+
+def cannot_open(path: str, error: OSError) -> StorageError:
+    cure = "check its owner"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        cure = "close some files, or raise the limit (ulimit -n, or LimitNOFILE under systemd)"
+    return StorageError(f"cannot open {error.filename or path} ({error.strerror}); {cure}")
+
+
+def _lack_of_descriptors() -> OSError | None:
+    """SQLite does not say why it could not open a file. A connection needs three."""
+    try:
+        with ExitStack() as opened:
+            for _ in range(3):
+                opened.callback(os.close, os.open("/", os.O_PATH))
+    except OSError as error:
+        return OSError(error.errno, error.strerror)
+    return None
 
 
 def translate(error: sqlite3.Error, location: str) -> StorageError:
@@ -32,11 +57,13 @@ def translate(error: sqlite3.Error, location: str) -> StorageError:
                 "enqueue inside it with .using(connection=…), or commit first"
             )
         case sqlite3.SQLITE_FULL:
-            return DiskFull(f"the disk that holds {location} is full; free some space")
+            return disk_full(location)
         case sqlite3.SQLITE_CONSTRAINT | sqlite3.SQLITE_TOOBIG:
             return DataRefused(f"{location}: {error}")
         case sqlite3.SQLITE_NOTADB:
             return StorageError(f"{location} is not a SQLite database; check the path")
+        case sqlite3.SQLITE_CANTOPEN if lack := _lack_of_descriptors():
+            return cannot_open(location, lack)
         case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
             return StorageError(f"cannot write {location} ({error}); this user needs to write it and its folder")
     return StorageError(f"{location}: {error}")

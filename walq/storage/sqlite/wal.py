@@ -12,7 +12,7 @@ import time
 
 from .patience import patiently
 
-_SHARED_PAGES = 800
+SHARED_PAGES = 800
 """An application's own connections checkpoint by themselves at 1,000 pages, so a log that they write stays shorter."""
 _OWN_PAGES = 3000
 """Claims write the same pages again and again, and a checkpoint copies each once."""
@@ -23,11 +23,19 @@ much, and keeps the file from growing, which makes a sync far dearer."""
 _MARGIN = 64
 _ASK_AGAIN = 0.25
 _TRY_AGAIN = 1.0
-_IS_SHARED = """SELECT EXISTS (SELECT 1 FROM walq_meta WHERE name = 'shared') OR EXISTS (SELECT 1 FROM sqlite_master
-    WHERE type = 'table' AND name NOT GLOB 'walq_*' AND name NOT GLOB 'sqlite_*')"""
+APPLICATION_TABLES = """SELECT name FROM sqlite_master
+    WHERE type = 'table' AND name NOT GLOB 'walq_*' AND name NOT GLOB 'sqlite_*'"""
+_IS_SHARED = f"SELECT EXISTS (SELECT 1 FROM walq_meta WHERE name = 'shared') OR EXISTS ({APPLICATION_TABLES})"
 
 # From SQLite's file format. Each reset gives the log a new salt, which every frame written since repeats.
 _HEADER, _FRAME_HEADER, _SALT, _SALT_AT, _FRAME_SALT_AT = 32, 24, 8, 16, 8
+_PAGE_SIZE_AT = 8
+
+
+def can_lose_commits(version: tuple[int, int, int]) -> bool:
+    """Whether a SQLite release has the race between a checkpoint and a reset of the WAL."""
+    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not backported
 
 
 def size_to_keep(page_size: int) -> int:
@@ -36,42 +44,61 @@ def size_to_keep(page_size: int) -> int:
 
 
 class Wal:
-    def __init__(self, path: str, page_size: int) -> None:
+    def __init__(self, path: str, page_size: int = 0) -> None:
+        """Without a `page_size`, it is that of the log as it is now."""
         # Unlike the database and its -shm, the log carries no locks that closing a descriptor would drop.
         self.file = io.FileIO(f"{path}-wal")
+        page_size = page_size or int.from_bytes(os.pread(self.file.fileno(), 4, _PAGE_SIZE_AT))
         self._frame = page_size + _FRAME_HEADER
         self._shared, self._asked_at = True, float("-inf")
-        self._limit = _SHARED_PAGES
+        self._limit = SHARED_PAGES
         self._tried = (b"", 0, 0.0)
         """The log's salt at the last checkpoint, its pages then, and the time."""
+
+    def close(self) -> None:
+        self.file.close()
+
+    def size(self) -> int:
+        return self.file.seek(0, os.SEEK_END)
+
+    def holds(self, size: int) -> bool:
+        """Whether more than this many bytes have been written since the last reset."""
+        return self.is_over(size // self._frame)
 
     def _salt(self) -> bytes:
         return os.pread(self.file.fileno(), _SALT, _SALT_AT)
 
-    def _is_over(self, pages: int) -> bool:
+    def is_over(self, pages: int) -> bool:
         salt = os.pread(self.file.fileno(), _SALT, _HEADER + pages * self._frame + _FRAME_SALT_AT)
         return bool(salt) and salt == self._salt()
 
     def needs_checkpoint(self, connection: sqlite3.Connection, rows: int) -> bool:
         """After a commit that changed this many rows."""
-        if not self._is_over(_SHARED_PAGES):
+        if not self.is_over(SHARED_PAGES):
             return False
         if (now := time.monotonic()) > self._asked_at + _ASK_AGAIN:
             self._shared, self._asked_at = connection.execute(_IS_SHARED).fetchall()[0][0], now
-        self._limit = _SHARED_PAGES if self._shared else _OWN_PAGES
+        self._limit = SHARED_PAGES if self._shared else _OWN_PAGES
         if rows < _MANY_ROWS and not self._shared:
-            room = min(self.file.seek(0, os.SEEK_END) // self._frame, _KEPT_PAGES)
-            self._limit = max(room - _MARGIN, _SHARED_PAGES)
-        if not self._is_over(self._limit):
+            room = min(self.size() // self._frame, _KEPT_PAGES)
+            self._limit = max(room - _MARGIN, SHARED_PAGES)
+        if not self.is_over(self._limit):
             return False
         # A reader can keep the log from being reset. Then try again only after some growth or time.
         salt, pages, at = self._tried
-        return salt != self._salt() or now > at + _TRY_AGAIN or self._is_over(pages + self._limit // 16)
+        return salt != self._salt() or now > at + _TRY_AGAIN or self.is_over(pages + self._limit // 16)
+
+    def position(self) -> tuple[bytes, int]:
+        """Where the log ended at the last checkpoint."""
+        return self._tried[:2]
+
+    def has_passed(self, position: tuple[bytes, int]) -> bool:
+        return self._salt() != position[0] or self.is_over(position[1])
 
     @property
     def is_long(self) -> bool:
         """Whether the checkpoint that is needed may take a while."""
-        return self._limit > 2 * _SHARED_PAGES
+        return self._limit > 2 * SHARED_PAGES
 
     def _copy(self, connection: sqlite3.Connection) -> tuple[int, int]:
         """The pages in the log, and how many of them are now in the database. Both are -1 if another is copying."""
@@ -88,11 +115,18 @@ class Wal:
             if self._copy(copier)[0] < 0:
                 return
             guard.rollback()
-        patiently(guard, "BEGIN IMMEDIATE", (), 0.001)
+        self.copy_locked(guard, copier, self._limit)
+
+    def copy_locked(
+        self, guard: sqlite3.Connection, copier: sqlite3.Connection, limit: int = 0, patience: float = 0.001
+    ) -> bool:
+        """Take the write lock, and keep it. Returns whether the log is within `limit` pages, or copied whole."""
+        patiently(guard, "BEGIN IMMEDIATE", (), patience)
         for _ in range(3):
-            if not self._is_over(self._limit):
-                break
+            if not self.is_over(limit):
+                return True
             pages, copied = self._copy(copier)
             if pages == copied:
-                break
+                return True
             time.sleep(0.0002)
+        return False

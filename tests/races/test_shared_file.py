@@ -1,0 +1,119 @@
+"""The application keeps its own tables in the queue's SQLite file, with its library's stock settings."""
+
+import gc
+import os
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+import sqlalchemy
+from sqlalchemy.orm import Session
+
+import walq
+from walq.storage.sqlite.wal import Wal, can_lose_commits
+
+from ..harness import until
+from ..test_django import site  # noqa: F401
+
+AUTOMATIC = 0 if can_lose_commits(sqlite3.sqlite_version_info) else 1000
+only_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+
+
+def resets(path):
+    """How often the log has begun afresh, by its header."""
+    with open(f"{path}-wal", "rb") as log:
+        return int.from_bytes(log.read(20)[16:])
+
+
+@only_sqlite
+def test_the_log_stays_short_with_no_worker_and_no_more_jobs(client, database):
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("CREATE TABLE photos (data)")
+        with connection:
+            connection.execute("INSERT INTO photos VALUES (0)")
+            walq.ref("work").using(connection=connection).enqueue()
+        assert connection.execute("PRAGMA wal_autocheckpoint").fetchall() == [(AUTOMATIC,)]
+        first = resets(database)
+
+        def write():
+            with connection:
+                connection.execute("UPDATE photos SET data = randomblob(100000)")
+            return (resets(database) - first) % 2**32 >= 3
+
+        until(write, what="three resets of the log")
+    gc.collect()  # Connections that other tests dropped.
+    until(lambda: "walq-checkpoints" not in [thread.name for thread in threading.enumerate()])
+
+
+@only_sqlite
+def test_a_long_log_that_was_copied_is_not_copied_again_until_it_changes(client, database, monkeypatch):
+    looks, copies, real = [], [], (Wal.is_over, Wal.copy_locked)
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 45, 1))
+    monkeypatch.setattr(Wal, "is_over", lambda *given: looks.append(None) or real[0](*given))
+    monkeypatch.setattr(Wal, "copy_locked", lambda *given, **more: copies.append(None) or real[1](*given, **more))
+    with closing(sqlite3.connect(database)) as connection:
+        with connection:
+            walq.ref("work").using(connection=connection).enqueue()
+            connection.execute("CREATE TABLE photos AS SELECT randomblob(3000000)")
+        until(lambda: os.path.getsize(database) > 3_000_000)
+        seen = len(looks)
+        until(lambda: len(looks) > seen + 10)
+    assert len(copies) == 1
+
+
+@only_sqlite
+def test_every_connection_of_an_engine_is_set_up_and_no_other_engine(client, database, tmp_path):
+    engine, other = (sqlalchemy.create_engine(f"sqlite:///{path}") for path in (database, tmp_path / "other.db"))
+
+    def setting(connection):
+        return connection.exec_driver_sql("PRAGMA wal_autocheckpoint").scalar()
+
+    with engine.connect() as first, engine.connect() as second:
+        assert (setting(first), setting(second)) == (1000, 1000)
+    with Session(engine) as session, session.begin():
+        walq.ref("work").using(connection=session).enqueue()
+    with Session(other) as session, pytest.raises(walq.InvalidOption):
+        walq.ref("work").using(connection=session).enqueue()
+    with engine.connect() as first, engine.connect() as second, engine.connect() as new, other.connect() as apart:
+        assert [setting(each) for each in (first, second, new, apart)] == [AUTOMATIC] * 3 + [1000]
+
+    with Session(engine) as session, session.begin_nested(), closing(sqlite3.connect(database, timeout=0)) as worker:
+        session.execute(sqlalchemy.text("SELECT count(*) FROM walq_jobs"))
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            worker.execute("DELETE FROM walq_jobs")
+    engine.dispose()
+    other.dispose()
+
+
+@only_sqlite
+def test_djangos_blocks_that_read_and_then_write_wait_for_workers(site, project):  # noqa: F811
+    view = site(settings=f"DATABASES['other'] = DATABASES['default'] | {{'NAME': {str(project.folder / 'o.db')!r}}}")
+    view("")
+    project.start().ready()
+    view(f"""
+        import sqlite3
+        from django.db import connections
+        for order in range(200):
+            if order % 2:
+                connection.close()
+            with transaction.atomic():
+                Order.objects.count()
+                with pytest.raises(sqlite3.OperationalError, match="locked"):
+                    sqlite3.connect("queue.db", timeout=0).execute("BEGIN IMMEDIATE")
+                ship.enqueue(Order.objects.create().id)
+        connection.close()
+        setting = lambda alias: connections[alias].cursor().execute("PRAGMA wal_autocheckpoint").fetchone()[0]
+        assert (setting("default"), setting("other")) == ({AUTOMATIC}, 1000)
+        assert connections["other"].transaction_mode is None
+    """)
+    until(lambda: project.client.stats()["completed"] == 200)
+
+
+@only_sqlite
+def test_a_transaction_mode_that_the_site_chose_is_kept(site):  # noqa: F811
+    site(settings="DATABASES['default']['OPTIONS'] = {'transaction_mode': 'EXCLUSIVE'}")("""
+        with transaction.atomic():
+            mail.enqueue(1)
+        assert connection.transaction_mode == "EXCLUSIVE"
+    """)

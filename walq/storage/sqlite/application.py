@@ -1,0 +1,147 @@
+"""An application's own connections to the queue's file.
+
+Where SQLite can lose commits to an automatic checkpoint (see `wal`), those are turned off. The application may then
+write for any time with no worker running and no job enqueued, so a thread checkpoints for as long as one is open.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from ...errors import StorageError
+from ..sql.database import Session
+from .place import Place, connect_plainly, inode, remove_foreign_log
+from .pool import Pool
+from .session import SqliteSession, error_code
+from .wal import SHARED_PAGES, Wal, can_lose_commits
+
+_LOOK_AGAIN = 0.05
+_HELD_UP = 0.2
+"""The pause after a checkpoint that a reader cut short."""
+_PATIENCE = 1.0
+_FUNCTION = "walq_connection"
+
+
+class Adopted:
+    """What walq knows of a connection. That takes no attribute or weak reference, so it holds this in a function."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.inode = path, inode(path)
+        self._place: Place | None = None
+
+    def require_in_place(self, session: Session) -> None:
+        """For a connection that holds the write lock: refuse one whose commit would go to deleted files."""
+        if self._place is None:
+            if session.rows("PRAGMA journal_mode") != [("wal",)]:
+                return  # With a rollback journal, SQLite itself refuses.
+            place = Place(self.path)
+            if not place.lost() and _with_pool(self.path, lambda pool: pool.run(_is_locked)):
+                self._place = place
+        if self._place is None or self._place.lost():
+            raise StorageError(
+                f"the files of {self.path} were deleted or replaced after this connection was opened, "
+                "so what it writes would be lost; close it and connect again"
+            )
+
+
+_adopted: WeakValueDictionary[int, Adopted] = WeakValueDictionary()
+_watched: set[tuple[str, int | None]] = set()
+"""The files that have a thread."""
+_lock = threading.RLock()
+
+
+def _known(connection: sqlite3.Connection) -> Adopted | None:
+    try:
+        return _adopted.get(sqlite3.Cursor(connection).execute(f"SELECT {_FUNCTION}()").fetchall()[0][0])
+    except sqlite3.Error:
+        return None
+
+
+def adopt(connection: sqlite3.Connection, path: str) -> Adopted:
+    """Make a connection to the queue's file safe beside walq's own. This works inside a transaction too."""
+    if adopted := _known(connection):
+        return adopted
+    adopted = Adopted(path)
+    with _lock:
+        _adopted[id(adopted)] = adopted
+        if can_lose_commits(sqlite3.sqlite_version_info):
+            if (file := (path, adopted.inode)) not in _watched:
+                threading.Thread(target=_watch, args=file, name="walq-checkpoints", daemon=True).start()
+                _watched.add(file)
+            SqliteSession(connection, path).rows("PRAGMA wal_autocheckpoint = 0")
+    # No Python code may run in it: SQLite would swallow the exception of a signal's handler.
+    connection.create_function(_FUNCTION, 0, partial(id, adopted))
+    return adopted
+
+
+def file_of(connection: sqlite3.Connection) -> str:
+    """The real path of a connection's database, or "" for one in memory."""
+    path = os.fsdecode(SqliteSession(connection, "the connection").rows("PRAGMA database_list")[0][2])
+    return path and os.path.realpath(path)
+
+
+def adopt_if_queue(connection: sqlite3.Connection) -> bool:
+    """For a framework's connection, which may be to any database. Whether that holds a queue."""
+    if _known(connection):
+        return True
+    with suppress(StorageError):  # The application's own statement will meet the same error.
+        tables = SqliteSession(connection, "the connection").rows(
+            "SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'"
+        )
+        if tables and (path := file_of(connection)):
+            adopt(connection, path)
+            return True
+    return False
+
+
+def _with_pool(path: str, work: Callable[[Pool], bool]) -> bool:
+    """Connections for a moment. They come from a pool so that none crosses a fork."""
+    remove_foreign_log(path)
+    with closing(Pool(partial(connect_plainly, path))) as pool:
+        return work(pool)
+
+
+def _is_locked(connection: sqlite3.Connection) -> bool:
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+    except sqlite3.Error as error:
+        return error_code(error) == sqlite3.SQLITE_BUSY
+    return False
+
+
+def _checkpoint(path: str, wal: Wal) -> bool:
+    """Whether the log was copied whole."""
+    return _with_pool(
+        path, lambda pool: pool.run(lambda guard: pool.run(partial(wal.copy_locked, guard, patience=_PATIENCE)))
+    )
+
+
+def _watch(path: str, file: int | None) -> None:
+    copied = (b"", 0)
+    while True:
+        time.sleep(_LOOK_AGAIN)
+        with suppress(OSError, sqlite3.Error, StorageError), closing(Wal(path)) as wal:
+            # Opening new files could pair them with the old log.
+            in_place = inode(path) == file and os.path.exists(f"{path}-shm")
+            if in_place and wal.is_over(SHARED_PAGES) and wal.has_passed(copied):
+                if _checkpoint(path, wal):
+                    copied = wal.position()
+                else:
+                    time.sleep(_HELD_UP)
+        with _lock:
+            if not any((adopted.path, adopted.inode) == (path, file) for adopted in _adopted.values()):
+                _watched.discard((path, file))
+                return
+
+
+def _in_child() -> None:
+    _watched.clear()
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_in_child)
