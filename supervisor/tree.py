@@ -239,7 +239,11 @@ class Tree:
                     process.kill_worker(slot, Killed.FROZEN)
                 elif 0 < slot.fence_at <= clock():
                     process.kill_worker(slot, Killed.LEASE)
-            elif 0 < slot.ending_since <= now - child.release.config.shutdown_timeout and not slot.killed:
+            elif (
+                (ending_since := slot.ending_since)
+                and suspensions.awake_since(ending_since) >= child.release.config.shutdown_timeout
+                and not slot.killed
+            ):
                 log.warning("a stop hook, thread or exit handler outlasted shutdown_timeout", worker_pid=slot.pid)
                 process.kill_worker(slot, Killed.SHUTDOWN)
 
