@@ -17,6 +17,8 @@ from typing import Any, Self
 
 def find_programs() -> Path | None:
     """The folder that holds initdb and pg_ctl."""
+    if chosen := os.environ.get("WALQ_TEST_POSTGRES"):
+        return Path(chosen)
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     initdb = debian[-1] if debian else shutil.which("initdb")
     return Path(initdb).resolve().parent if initdb else None

@@ -205,7 +205,7 @@ def test_a_claim_whose_answer_is_lost_is_handed_back(direct, proxy):
     assert_uncharged(project.client.jobs())
 
 
-@pytest.mark.parametrize(("options", "answer"), [({}, b"INSERT 0 1"), ({"group": "a"}, b"COMMIT")])
+@pytest.mark.parametrize(("options", "answer"), [({}, b"walq_enqueue"), ({"group": "a"}, b"COMMIT")])
 def test_an_enqueue_whose_answer_is_lost_says_so_and_is_not_repeated(postgres_url, proxy, options, answer):
     @walq.task
     def quick(n: int): ...

@@ -4,13 +4,14 @@
 call from any thread, and works in a forked child. Unless it says otherwise, a write is durable on return.
 """
 
+import select
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from ..errors import StorageError
+from ..errors import DatabaseBusy, StorageError
 from ..units import Rate
 from .records import (
     Count,
@@ -34,6 +35,9 @@ from .records import (
 
 Clock = Callable[[], float]
 
+EPOLLEXCLUSIVE: int = getattr(select, "EPOLLEXCLUSIVE", 1 << 28)
+"""The kernel's flag. A Python built against old headers, as conda-forge's is, lacks the name."""
+
 KEEPER = ""
 """The name of the keepers' bell, which no queue can have."""
 
@@ -49,6 +53,10 @@ QUIET = 0.005
 
 class DataRefused(StorageError):
     """The database works, but will never take these values. Nothing was written."""
+
+
+class CutShort(DatabaseBusy):
+    """A server stopped the work. It may have waited for a lock, or be more than the server's time limits ever allow."""
 
 
 class NewerSchema(StorageError):

@@ -13,6 +13,7 @@ from .. import events, hooks
 from ..current import CurrentJob, running
 from ..errors import DatabaseBusy, Fatal, InvalidArguments, StorageError
 from ..options import Meta, Options
+from ..storage.protocol import CutShort
 from ..storage.records import Claimed, Failure, Outcome, State
 from ..units import format_duration
 from . import policy
@@ -226,11 +227,14 @@ class Run(CurrentJob):
             return Outcome(self.id, self._token, State.PENDING, started, now)
         error = policy.unwrapped(error)
         outcome = policy.raised(self.id, self._token, self.attempt, started, now, error, options)
-        return self._excused_as_busy(outcome) if isinstance(error, DatabaseBusy) else outcome
+        return (
+            self._excused_as_busy(outcome, isinstance(error, CutShort)) if isinstance(error, DatabaseBusy) else outcome
+        )
 
-    def _excused_as_busy(self, outcome: Outcome) -> Outcome:
+    def _excused_as_busy(self, outcome: Outcome, cut_short: bool = False) -> Outcome:
         earlier: list[Failure] = []
-        if not self._host.client.storage.remote:  # A server that is out of reach is never the job's doing.
+        # A server that is out of reach is never the job's doing.
+        if cut_short or not self._host.client.storage.remote:
             with suppress(StorageError):
                 earlier = [failure for job in self._host.client.storage.get([self.id]) for failure in job.errors]
         return policy.excused_as_busy(outcome, earlier)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..errors import StorageError
 from ..storage import Listener, Storage
+from ..storage.protocol import EPOLLEXCLUSIVE
 
 
 class Waker:
@@ -55,7 +56,7 @@ class Ear:
             self._listener = self._storage.listen(self._queues)
             try:
                 # Of several workers that wait on one FIFO, the kernel then wakes only one.
-                self._epoll.register(self._listener.fileno(), select.EPOLLIN | select.EPOLLEXCLUSIVE)
+                self._epoll.register(self._listener.fileno(), select.EPOLLIN | EPOLLEXCLUSIVE)
             except OSError:  # The listener is itself an epoll.
                 self._epoll.register(self._listener.fileno(), select.EPOLLIN)
 

@@ -11,7 +11,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import DatabaseBusy, InvalidOption, StorageError
-from ..protocol import KEEPER
+from ..protocol import KEEPER, CutShort
 from ..sql.borrowed import Borrowed
 from ..sql.database import PATIENCE, Database, Guest, Session
 from ..sql.migrating import MAY_BE_VERSION, blame_version
@@ -59,11 +59,17 @@ class LentSession(PostgresSession):
     """For walq's writes after a handler's, which may have changed the search path and may need it at the commit."""
 
     def __init__(self, connection: Connection, server: Server) -> None:
-        super().__init__(connection, server.location)
+        super().__init__(connection, server.location, server.options)
         self._enter = _enter_schema(server.identified())
 
+    def begin(self, mode: str) -> None:
+        """The server's time limits stay, for the handler."""
+        self.defer(f"BEGIN ISOLATION LEVEL {mode}; {self._options}")
+
     def run(self, sql: str, /, **parameters: Any) -> int:
-        self.script(self._enter)
+        if self.connection.closed:  # The handler has caught the error that said why, or closed it.
+            raise CutShort(f"{self._location}: the connection of transaction() was closed before the block ended")
+        self.join(self._enter)
         changed = super().run(sql, **parameters)
         self.script(_LEAVE_SCHEMA)
         return changed
@@ -118,7 +124,7 @@ class BorrowedDatabase(Borrowed):
         session = GuestSession(connection, self._owner)
         # With autocommit and no transaction open, a write commits by itself, as any statement would.
         alone = connection.autocommit and _is_idle(connection)
-        session.script(("BEGIN; " if alone else "SAVEPOINT walq; ") + _enter_schema(identity))
+        session.join(("BEGIN; " if alone else "SAVEPOINT walq; ") + _enter_schema(identity))
         try:
             self._check(session, identity)
             yield session

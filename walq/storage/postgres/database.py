@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import psycopg
@@ -11,41 +11,31 @@ from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
 from ..sql.database import PATIENCE, Database, Served, Session
 from ..sql.inserting import bell_for
-from ..sql.migrating import blame_version
-from .bell import CHANNEL, NotifyListener, Ringer, notify
+from ..sql.migrating import MAY_BE_VERSION, blame_version
+from .bell import NotifyListener, Ringer, notify
 from .borrowed import BorrowedDatabase, LentSession
 from .dialect import SETTINGS
-from .server import Server
-from .session import BRIEF_IDLING, END_ABANDONED, LONG_IDLING, PostgresSession, translate
+from .server import WAIT_FOR_LOCKS, Server
+from .session import BRIEF_IDLING, END_ABANDONED, LONG_IDLING, Connection, PostgresSession, outstayed, translate
 
 # Where no idle timer runs, as for a handler or in a long transfer, only the network can tell that a host is gone.
 _WATCH_HOST = "".join(
     f"SET LOCAL tcp_{setting}; "
     for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
 )
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
-_BEGIN_READING = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '{PATIENCE:g}s'; "
 _SETTLING = 1.5
 """Seconds to wait for open transactions. Autovacuum takes one to give way."""
-
-
-@cache
-def _insert_one(columns: tuple[str, ...], ring: bool, lazy: bool) -> str:
-    insert = f"INSERT INTO walq_jobs ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)})"
-    if "park" in columns:
-        arrival = "SELECT queue, '', park, task, '', priority, id, 1 FROM job"
-        return f"""WITH job AS ({insert} RETURNING id, queue, park, task, priority)
-            INSERT INTO walq_admissions {arrival} RETURNING job{_at_commit(ring, lazy)}"""
-    return f"{insert} RETURNING id{_at_commit(ring, lazy)}"
-
-
-def _at_commit(ring: bool, lazy: bool) -> str:
-    ringing = f", pg_notify('{CHANNEL}', :bell)" if ring else ""
-    return ringing + (", set_config('synchronous_commit', 'off', true)" if lazy else "")
+_ENQUEUE = f"SELECT walq_enqueue({', '.join(f'${n}' for n in range(1, 14))})"
+_columns = itemgetter("state", "queue", "task", "priority", "due", "enqueued_at", "ttl", "group_limit", "args", "meta")
 
 
 def _met_read_only(error: BaseException) -> bool:
     return any(isinstance(cause, psycopg.errors.ReadOnlySqlTransaction) for cause in (error, error.__cause__))
+
+
+def _was_under_way(error: BaseException | None) -> bool:
+    """An error with a context arose inside a function, and so before any commit."""
+    return isinstance(error, psycopg.Error) and bool(error.diag.context)
 
 
 class PostgresDatabase(Served):
@@ -89,27 +79,37 @@ class PostgresDatabase(Served):
     def _session(self, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         connection = self._server.take(patience)
         try:
-            session = LentSession(connection, self._server) if lent else PostgresSession(connection, self.location)
-            yield session
-        except (StorageError, psycopg.Error) as error:
-            if not connection.closed:
-                blame_version(error, PostgresSession(connection, self.location), self.location)
-            # A handler can make its own transaction read-only, which no second try would mend.
-            if not _met_read_only(error) or (lent and session.rows("SHOW transaction_read_only") == [("off",)]):
-                raise
-            # These connections may stay read-only, or stay with a standby, when new ones no longer would.
-            connection.close()
-            self._server.close()
-            raise DatabaseBusy(f"{self.location} is read-only for now, as a standby is") from error
+            with self._explaining(connection, lent):
+                yield LentSession(connection, self._server) if lent else self._server.session(connection)
         finally:
             if lent:
                 self._server.reset(connection)
             self._server.give_back(connection)
 
     @contextmanager
-    def _transaction(self, begin: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
+    def _explaining(self, connection: Connection, lent: bool = False) -> Iterator[None]:
+        """Put an error down to the version of the tables, or to a standby, where that is its cause."""
+        try:
+            yield
+        except (StorageError, psycopg.Error) as error:
+            if not connection.closed and type(error) in MAY_BE_VERSION:
+                with self._server.looking(connection) as tables:
+                    blame_version(error, tables, self.location)
+            # A handler can make its own transaction read-only, which no second try would mend.
+            if not _met_read_only(error) or (
+                lent and self._server.session(connection).rows("SHOW transaction_read_only") == [("off",)]
+            ):
+                raise
+            # These connections may stay read-only, or stay with a standby, when new ones no longer would.
+            connection.close()
+            self._server.close()
+            raise DatabaseBusy(f"{self.location} is read-only for now, as a standby is") from error
+
+    @contextmanager
+    def _transaction(self, mode: str, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         with self._session(patience, lent) as session:
-            session.defer(begin + _WATCH_HOST)
+            session.begin(mode)
+            session.defer(settings + _WATCH_HOST)
             if lent:
                 session.flush()
             try:
@@ -126,11 +126,11 @@ class PostgresDatabase(Served):
                 raise BaseExceptionGroup(f"{self.location}: the rollback failed too", [cause, error]) from None
 
     @contextmanager
-    def _committing(self, session: PostgresSession) -> Iterator[None]:
+    def _committing(self, connection: Connection) -> Iterator[None]:
         try:
             yield
         except DatabaseBusy as error:
-            if session.connection.closed:
+            if connection.closed and not _was_under_way(error.__cause__):
                 message = f"{self.location}: the connection was lost; the write may or may not be stored"
                 raise CommitUnknown(message) from error.__cause__
             raise
@@ -138,14 +138,14 @@ class PostgresDatabase(Served):
     @contextmanager
     def _writing(self, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
         lazy = "SET LOCAL synchronous_commit = off; " if self._lazy else ""
-        with self._transaction(_BEGIN + settings + lazy, patience, lent) as session:
+        with self._transaction("READ COMMITTED", settings + lazy, patience, lent) as session:
             yield session
-            with self._committing(session):
+            with self._committing(session.connection):
                 session.script(notify(self._ringer.due(session.rings), session.connection) + "COMMIT")
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._transaction(_BEGIN_READING + SETTINGS, PATIENCE) as session:
+        with self._transaction("REPEATABLE READ READ ONLY", WAIT_FOR_LOCKS + SETTINGS, PATIENCE) as session:
             yield session
             session.script("COMMIT")
 
@@ -178,16 +178,26 @@ class PostgresDatabase(Served):
                         raised = error
                         raise
             except psycopg.Error as error:
-                if error is raised and not connection.closed:
+                if error is raised and (not connection.closed or outstayed(error)):
                     raise
                 raise translate(error, self.location) from error
             finally:
                 connection.row_factory, connection.cursor_factory = factories
 
-    def insert_job(self, row: Mapping[str, Any]) -> int:
-        with self._session(PATIENCE) as session, self._committing(session):
-            ring = bool(self._ringer.due([bell := bell_for(row)]))
-            return int(session.rows(_insert_one(tuple(row), ring, self._lazy), bell=bell, **row)[0][0])
+    def insert_job(self, row: Mapping[str, Any]) -> int | None:
+        connection = self._server.take(PATIENCE)
+        try:
+            if self._server.options:  # Only a transaction can set them.
+                return None
+            bell = next(iter(self._ringer.due([bell_for(row)])), None)
+            values = (*_columns(row), row.get("park", 0), bell, self._lazy)
+            return int(connection.enqueuer.execute(_ENQUEUE, values).fetchall()[0][0])
+        except psycopg.Error as error:
+            # Entered only now: on the way to the server they would slow every enqueue.
+            with self._explaining(connection), self._committing(connection):
+                raise translate(error, self.location) from error
+        finally:
+            self._server.give_back(connection)
 
     def sync(self) -> None:
         """Each commit has been synced already."""

@@ -8,8 +8,7 @@ from ..sql.migrating import Schema, describe
 from .session import LONG_IDLING, PostgresSession
 
 # Others queue up behind a lock that is waited for, so the wait is short. Autovacuum takes a second to give way.
-_BEGIN = f"""BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'; SET LOCAL statement_timeout = 0;
-    SET LOCAL idle_in_transaction_session_timeout = '{LONG_IDLING}s';
+_TAKE_TURN = f"""SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '{LONG_IDLING}s';
     SELECT pg_advisory_xact_lock(hashtext('walq'), 0)"""
 _META = "pg_class WHERE relname = 'walq_meta' AND pg_table_is_visible(oid)"
 _RELATIONS = f"""SELECT CAST(CAST(oid AS regclass) AS text), relkind = 'S' FROM pg_class
@@ -55,7 +54,8 @@ class PostgresSchema(Schema):
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         """After a failure the caller closes the connection, which rolls back."""
-        self.session.script(_BEGIN)
+        self.session.begin("READ COMMITTED")
+        self.session.script(_TAKE_TURN)
         yield
         self.session.script("COMMIT")
 

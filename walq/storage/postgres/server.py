@@ -4,7 +4,8 @@ import os
 import re
 import select
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psycopg
@@ -13,10 +14,12 @@ from psycopg.conninfo import conninfo_to_dict
 from ...errors import ConfigError, DatabaseBusy, StorageError
 from ..protocol import Settings
 from ..sql.database import PATIENCE
+from . import pooler
 from .schema import PostgresSchema
-from .session import Connection, PostgresSession, translate
+from .session import Connection, OwnConnection, PostgresSession, translate
 
 MINIMUM_SERVER = 13
+WAIT_FOR_LOCKS = f"SET LOCAL lock_timeout = '{PATIENCE:g}s'; "
 _MAX_IDLE = 4
 _CLOCK_CHECK = 10.0
 # Without these, a connection whose packets vanish would hang for a quarter of an hour.
@@ -30,8 +33,12 @@ _DEFAULTS = {
 }
 # walq's own parameter, which libpq would refuse, for poolers that cannot carry prepared statements.
 _UNPREPARED = re.compile(r"(?<=[?&])prepared_statements=(off|false)(&|$)", re.IGNORECASE)
+# A failure to connect has no code, only words: those of the server, of libpq and of PgBouncer, in that order.
 _REFUSED = re.compile(
-    r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for|invalid \w+ value"
+    r"authentication failed|does not exist|pg_hba\.conf|permission denied (for|to)|not permitted to log in"
+    r"|unrecognized configuration parameter|invalid value for parameter|invalid command-line argument"
+    r"|no password supplied|invalid \w+ value|does not support SSL|certificate verify failed|does not match host name"
+    r"|no such (database|user)|unsupported startup parameter|login rejected|bouncer config error|SSL required"
 )
 # All that a handler can leave behind in a session, but for prepared statements, which the driver keeps track of.
 _RESET = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; "
@@ -86,30 +93,57 @@ class Server:
         self.location = f"postgresql://{parts.get('host', '')}{port}/{parts.get('dbname', '')}"
         self._settings = settings
         # By process id: psycopg leaves a connection alone in any process but the one that opened it.
-        self._idle: dict[int, list[Connection]] = {}
+        self._idle: dict[int, list[OwnConnection]] = {}
         self._offset: float | None = None
         self._offset_at = 0.0
         self.identity: Identity | None = None
+        self.options = ""
+        """Statements that stand in for the URL's `options` behind a pooler."""
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> OwnConnection:
         try:
-            return psycopg.connect(autocommit=True, prepare_threshold=self._prepare_after, **self._parameters)
+            return OwnConnection.connect(autocommit=True, prepare_threshold=self._prepare_after, **self._parameters)
         except psycopg.Error as error:
             # The driver's error holds the connection's parameters, password and all, so only its text goes on.
             cause = type(error)(str(error))
+        if not self.options and pooler.REFUSES_OPTIONS.search(str(cause)) and self._take_over_options():
+            return self._connect()
         if _REFUSED.search(str(cause)):
             raise StorageError(f"{self.location} refused the connection: {' '.join(str(cause).split())}") from cause
         raise translate(cause, self.location) from cause
 
-    def open(self) -> Connection:
+    def _take_over_options(self) -> bool:
+        if options := pooler.as_statements(self._parameters.get("options", os.environ.get("PGOPTIONS", ""))):
+            self.options, self._parameters = options, self._parameters | {"options": ""}
+        return bool(options)
+
+    def session(self, connection: Connection) -> PostgresSession:
+        return PostgresSession(connection, self.location, self.options)
+
+    @contextmanager
+    def looking(self, connection: Connection) -> Iterator[PostgresSession]:
+        """A transaction in which to learn the state of walq's tables."""
+        session = self.session(connection)
+        session.begin("READ COMMITTED")
+        session.defer(WAIT_FOR_LOCKS)
+        try:
+            yield session
+        finally:
+            with suppress(StorageError):
+                session.script("COMMIT")
+
+    def open(self) -> OwnConnection:
         connection = self._connect()
         try:
-            session = PostgresSession(connection, self.location)
+            session = self.session(connection)
+            if connection.pgconn.options and pooler.is_pooled(session):
+                self._take_over_options()
             for sql in self._settings.initialization:
                 session.script(sql)
             if self.identity is None:
-                self._migrate(session)
-                self.identity = identify(session)
+                self._migrate(connection)
+                with self.looking(connection) as session:
+                    self.identity = identify(session)
         except BaseException:
             connection.close()
             raise
@@ -132,15 +166,17 @@ class Server:
         assert self.identity is not None
         return self.identity
 
-    def _migrate(self, session: PostgresSession) -> None:
-        if session.connection.info.server_version < MINIMUM_SERVER * 10_000:
+    def _migrate(self, connection: Connection) -> None:
+        if connection.info.server_version < MINIMUM_SERVER * 10_000:
             raise StorageError(f"{self.location}: walq needs PostgreSQL {MINIMUM_SERVER} or later")
-        if (encoding := session.connection.info.parameter_status("server_encoding")) != "UTF8":
+        if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             raise StorageError(f"{self.location} is encoded in {encoding}; walq needs a database with ENCODING 'UTF8'")
-        if (tables := PostgresSchema(session, self.location)).is_due(self._settings):
+        with self.looking(connection) as session:
+            due = (tables := PostgresSchema(session, self.location)).is_due(self._settings)
+        if due:
             tables.migrate()
 
-    def take(self, patience: float) -> Connection:
+    def take(self, patience: float) -> OwnConnection:
         idle, deadline = self._idle.setdefault(os.getpid(), []), time.monotonic() + patience
         while True:
             try:
@@ -157,7 +193,7 @@ class Server:
                 return connection
             connection.close()
 
-    def give_back(self, connection: Connection) -> None:
+    def give_back(self, connection: OwnConnection) -> None:
         idle = self._idle.setdefault(os.getpid(), [])
         if connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE and len(idle) < _MAX_IDLE:
             idle.append(connection)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from ...errors import DatabaseBusy, DiskFull, StorageError
-from ..protocol import DataRefused
+from ..protocol import CutShort, DataRefused
 from ..sql.database import Deadlock, Row
 from .claims import PostgresClaims
 from .dialect import rewrite
@@ -24,6 +24,11 @@ _FEW = 16
 _PLAIN_INSERT = re.compile(r"INSERT INTO (\w+ \([\w, ]+\)) VALUES \([?, ]+\)")
 # Worth trying again: a lost connection, a conflict, a lock timeout, too many connections, a server going down.
 _PASSING = ("08", "40", "55P03", "53300", "57P", "25P03")
+# statement_timeout or a cancel, and transaction_timeout.
+_CUT_SHORT = ("57014", "25P04")
+# Both come from how a pooler is set up, and PgBouncer gives the second the code of a lost connection.
+_UNPREPARED = ("26000", "42P05")
+_NO_TRANSACTIONS = "not allowed in statement pooling mode"
 _RATE_USED = "WQ001"
 """Raised by walq_take."""
 # A bad value, a broken constraint, something too large.
@@ -44,12 +49,25 @@ def translate(error: psycopg.Error, location: str) -> StorageError:
         return Deadlock(f"{location}: {text}")
     if code == "53100":
         return DiskFull(f"the disk of {location} is full; free some space")
+    if code in _CUT_SHORT:
+        return CutShort(f"{location} is busy: {text}")
+    if code in _UNPREPARED:
+        return StorageError(f"{location}: {text}; behind a pooler, add prepared_statements=off to the URL's parameters")
+    if _NO_TRANSACTIONS in text:
+        return StorageError(f"{location}: {text}; set the pooler's pool_mode to session")
     raced = code == "23505" and (error.diag.constraint_name or "").startswith("walq_")
     if raced or code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
         return DatabaseBusy(f"{location} is busy or out of reach: {text}")
     if code.startswith(_BAD_DATA) or isinstance(error, psycopg.DataError):
         return DataRefused(f"{location}: {text}")
     return StorageError(f"{location}: {text}")
+
+
+def outstayed(error: BaseException | None) -> bool:
+    """Whether the server, or PgBouncer, ended a transaction for idling or for lasting too long."""
+    if not isinstance(error, psycopg.Error):
+        return False
+    return error.sqlstate in ("25P03", "25P04") or "idle transaction timeout" in str(error)
 
 
 @cache
@@ -67,13 +85,21 @@ def _insert_many(same: tuple[str, ...], each: tuple[str, ...]) -> str:
     ) SELECT CAST(json_agg(id) AS text) FROM given"""
 
 
+class OwnConnection(Connection):
+    @cached_property
+    def enqueuer(self) -> psycopg.RawCursor[Row]:
+        """A cursor that only ever runs one statement keeps what it has worked out for it."""
+        return psycopg.RawCursor(self, row_factory=tuple_row)
+
+
 class PostgresSession:
     remote = True
     may_idle = 0
     """One of the limits above. An application's or a handler's transaction has none."""
 
-    def __init__(self, connection: Connection, location: str) -> None:
-        self.connection, self._location = connection, location
+    def __init__(self, connection: Connection, location: str, options: str = "") -> None:
+        """`options` are statements that each transaction starts with."""
+        self.connection, self._location, self._options = connection, location, options
         self.rings: set[str] = set()
         self._deferred = ""
         try:
@@ -99,6 +125,22 @@ class PostgresSession:
     def flush(self) -> None:
         if self._deferred:
             self.script("")
+
+    def begin(self, mode: str) -> None:
+        """Open a transaction of walq's own, which limits its own waits. Limits meant for an application are lifted."""
+        self.defer(f"BEGIN ISOLATION LEVEL {mode}; {self._options}SET LOCAL statement_timeout = 0")
+        if self.connection.pgconn.server_version >= 170_000:
+            self.defer("SET LOCAL transaction_timeout = 0")
+
+    def join(self, sql: str) -> None:
+        """walq's first statements in another's transaction. They wait for nothing, so a timeout is its owner's."""
+        try:
+            self.script(sql)
+        except DatabaseBusy as error:
+            if outstayed(cause := error.__cause__):
+                text = " ".join(str(cause).split())
+                raise StorageError(f"{self._location}: {text}; do slow work outside the transaction") from cause
+            raise
 
     def abandon(self, rollback: str) -> None:
         self._deferred = ""

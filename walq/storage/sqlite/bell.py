@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 
-from ..protocol import KEEPER
+from ..protocol import EPOLLEXCLUSIVE, KEEPER
 from .sharing import share
 
 _ANY = "any"
@@ -130,7 +130,7 @@ class Bell:
             time.sleep(seconds)
             return
         with select.epoll() as waiting:
-            waiting.register(fifo, select.EPOLLIN if eager else select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            waiting.register(fifo, select.EPOLLIN if eager else select.EPOLLIN | EPOLLEXCLUSIVE)
             if waiting.poll(seconds if eager else seconds * 4):
                 with suppress(BlockingIOError):
                     os.read(fifo, 1 << 16)

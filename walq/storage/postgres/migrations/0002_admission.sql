@@ -132,6 +132,26 @@ BEGIN
 END
 $$;
 
+-- A statement locks its tables before it can set anything, so only in a function can a lone one limit that wait.
+CREATE FUNCTION walq_enqueue(
+    state text, queue text, task text, priority integer, due float8, enqueued_at float8, ttl float8,
+    group_limit integer, args text, meta text, park bigint, bell text, lazy boolean, OUT job bigint
+) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
+BEGIN
+    INSERT INTO walq_jobs (state, queue, task, priority, due, enqueued_at, ttl, group_limit, args, meta, park)
+    VALUES (state, queue, task, priority, due, enqueued_at, ttl, group_limit, args, meta, park) RETURNING id INTO job;
+    IF park <> 0 THEN
+        INSERT INTO walq_admissions VALUES (queue, '', park, task, '', priority, job, 1);
+    END IF;
+    IF bell IS NOT NULL THEN
+        PERFORM pg_notify('walq', bell);
+    END IF;
+    IF lazy THEN
+        PERFORM set_config('synchronous_commit', 'off', true);
+    END IF;
+END
+$$;
+
 CREATE FUNCTION walq_log_tallies(given text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO walq_tally_log (tallies) VALUES (given);
