@@ -14,6 +14,7 @@ from walq.errors import ConfigError, hide_passwords
 from walq.text import printable
 
 from . import services
+from .exits import NotYet
 from .supervisor import Supervisor
 from .worker import check_setup
 
@@ -64,6 +65,6 @@ def main() -> None:
     except ConfigError as error:
         logs.stderr().patience = _LAST_WORDS
         logs.stderr().msg(logs.for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"))
-        sys.exit(os.EX_CONFIG)
+        sys.exit(os.EX_TEMPFAIL if isinstance(error, NotYet) else os.EX_CONFIG)
     finally:
         logs.stderr().finish()

@@ -17,6 +17,7 @@ from walq.worker.scoreboard import Order, clock
 from walq.worker.waiting import Waker
 
 from . import process, services
+from .exits import NotYet
 from .stalls import TICK
 from .systemd import Notifier
 from .tree import Release, Tree
@@ -67,7 +68,7 @@ class Supervisor:
         self._systemd.status("starting")
         while not self._stops and not self._is_up(release):
             if release.failure:
-                raise ConfigError(release.failure)
+                raise (NotYet if release.may_pass else ConfigError)(release.failure)
             self._tree.fill(release)
             self._tick()
         if not self._stops:

@@ -41,6 +41,8 @@ class Release:
     last_end: dict[str, float] = field(default_factory=dict)
     failure: str = ""
     """Why a worker last failed to boot."""
+    may_pass: bool = False
+    """That failure may not happen at another start."""
     admitted: bool = False
     """All of its first workers have loaded. Until then none runs a job or publishes a task."""
 
@@ -199,6 +201,7 @@ class Tree:
         backoff = child.release.backoffs[child.pool.name]
         if not booted:
             child.release.failure = message or str(child.release.config.error("modules", f"while booting, {cause}"))
+            child.release.may_pass = exit_code in (os.EX_TEMPFAIL, -signal.SIGKILL)
             backoff.failed(0)
         else:
             log.error("worker died", cause=cause, **({"killed_for": reason.name.lower()} if reason else {}))

@@ -34,7 +34,7 @@ from walq.worker.threads import refuse_green_threads
 from walq.worker.waiting import Waker
 from walq.worker.watchdog import BREAK
 
-from . import process
+from . import exits, process
 from .upkeep import Upkeep
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -227,7 +227,8 @@ def _live(
         try:
             engine.start()
         except Exception:
-            raise config.error("modules", f"a start hook failed:\n{traceback.format_exc().rstrip()}") from None
+            failure = config.error("modules", f"a start hook failed:\n{traceback.format_exc().rstrip()}")
+            raise exits.NotYet(failure) from None
         engine.take_signals()
         slot.loaded = True
         supervisor.wake()
@@ -236,7 +237,7 @@ def _live(
         _register(engine, config, boot)
     except ConfigError as error:
         slot.message = str(error)
-        return os.EX_CONFIG
+        return os.EX_CONFIG if slot.loaded else exits.of_loading(error)
     supervisor.wake()
     gc.freeze()
     if pool.concurrency > 1:

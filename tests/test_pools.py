@@ -139,6 +139,6 @@ def test_a_start_hook_that_fails_stops_the_start_and_runs_no_job(project):
     project.write(RECORD + "@walq.on_worker_start\nasync def connect(): raise OSError('no route to the cache')")
     job = project.task("record").enqueue()
     supervisor = project.start()
-    assert supervisor.wait() == 78
+    assert supervisor.wait() == 75
     assert "no route to the cache" in supervisor.log.read_text()
     assert job.refresh().state == "pending"

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,9 @@ def test_the_unit_agrees_with_the_supervisor_and_its_defaults():
         return float(settings(key)[0].removesuffix("s"))
 
     assert settings("RestartPreventExitStatus") == [str(os.EX_CONFIG)]
+    assert (settings("Restart"), settings("StartLimitIntervalSec")) == (["on-failure"], ["0"])
+    # Copying a folder that has inherited the setgid bit sets that bit.
+    assert not (int(settings("StateDirectoryMode")[0], 8) & stat.S_ISGID and settings("RestrictSUIDSGID"))
     assert seconds("TimeoutStopSec") > Config().shutdown_timeout
     assert seconds("WatchdogSec") > Config().lease
 
@@ -99,6 +103,11 @@ def look_around():
 @walq.task
 async def coroutine():
     return await (await asyncio.create_subprocess_shell("exit 7")).wait()
+
+@walq.task
+def own_ids():
+    os.chown(HERE + "/state", -1, os.getgid())
+    return os.waitpid(os.posix_spawnp("true", ["true"], {}, resetids=True), 0)[1]
 
 @walq.task(timeout="200ms")
 def shell():
@@ -139,6 +148,7 @@ def test_the_supervisor_does_all_its_work_inside_the_sandbox_of_the_unit(tmp_pat
                 seen = project.task("look_around").using(queue=queue).enqueue().wait(30)
                 assert (bool(seen["identity"]), seen["writable"], seen["uid"]) == (True, False, 1000)
                 assert project.task("coroutine").using(queue=queue).enqueue().wait(30) == 7
+                assert project.task("own_ids").using(queue=queue).enqueue().wait(30) == 0
                 shell = project.reaches(project.task("shell").using(queue=queue).enqueue(), "failed")
                 assert shell.errors[0].kind == "timeout"
             assert "SIGSYS" not in supervisor.log.read_text()

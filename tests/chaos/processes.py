@@ -35,7 +35,8 @@ class Program:
 
     def finish(self, *expected):
         # A supervisor that starts while the database is out of action refuses to go on, with EX_CONFIG.
-        if (status := self.process.wait(60)) not in (*expected, os.EX_CONFIG):
+        # One whose worker is killed while it boots does so with EX_TEMPFAIL.
+        if (status := self.process.wait(60)) not in (*expected, os.EX_CONFIG, os.EX_TEMPFAIL):
             self._surprises.append(f"{self} exited with status {status}")
 
     def restart(self, *expected):
