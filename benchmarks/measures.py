@@ -22,8 +22,8 @@ from .systems import Handler, Workers
 from .trial import Invalid, Running, Trial
 
 IDLE_WORKERS = 4
-RERUN_PATIENCE = 1.5
-BOOT_PATIENCE = 10.0
+RERUN_TIMEOUT = 1.5
+BOOT_TIMEOUT = 10.0
 _TWO = Workers(noop, 2)
 
 
@@ -49,7 +49,7 @@ def run_all(trial: Trial[Any], workers: Workers, count: int) -> float:
         ledger.gate[:] = b"\1\0"
         with trial.start(workers) as running:
             running.until(lambda: ledger.gate[1])
-            running.within(BOOT_PATIENCE, lambda: is_at_rest(running))  # Many workers that poll never rest.
+            running.within(BOOT_TIMEOUT, lambda: is_at_rest(running))  # Many workers that poll never rest.
             ledger.gate[0], start = False, time.monotonic()
             fcntl.flock(gate, fcntl.LOCK_UN)
             return count / (_finish(trial, running, count) - start)
@@ -150,7 +150,7 @@ def recovery(trial: Trial[Any]) -> float:
             time.sleep(0.5)
             start = time.monotonic()
             os.kill(ledger.pids[number], signal.SIGKILL)
-            if not running.within(RERUN_PATIENCE, lambda: 1 not in ledger.runs[:kills]):
+            if not running.within(RERUN_TIMEOUT, lambda: 1 not in ledger.runs[:kills]):
                 return math.inf
             waits.append(ledger.times[number] - start)
     trial.check_ran(kills, times=2)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .handlers import PAYLOAD, noop
 from .systems import System, Workers
-from .trial import PATIENCE, Invalid, Trial
+from .trial import TIMEOUT, Invalid, Trial
 
 _ready: Barrier
 
@@ -21,7 +21,7 @@ def _join(barrier: Barrier) -> None:
 def _produce(kind: type[System], folder: str, numbers: range) -> tuple[float, float]:
     store = kind(folder).enqueuer(noop)
     store(numbers[0], PAYLOAD)  # Connects.
-    _ready.wait(PATIENCE)
+    _ready.wait(TIMEOUT)
     start = time.monotonic()
     for number in numbers[1:]:
         store(number, PAYLOAD)

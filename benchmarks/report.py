@@ -13,7 +13,7 @@ from rich.table import Column, Table
 
 from . import slow_disk
 from .cases import METHOD, Case
-from .measures import RERUN_PATIENCE
+from .measures import RERUN_TIMEOUT
 from .rounds import Row
 from .systems import System
 
@@ -41,7 +41,7 @@ def conditions(
 
 def figure(value: float, unit: str) -> str:
     if math.isinf(value):
-        return f"not in {RERUN_PATIENCE} s"
+        return f"not in {RERUN_TIMEOUT} s"
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from functools import cache
 
-from tests.postgres import Cluster, find_programs
+from tests.support.postgres import Cluster, find_programs
 
 SETTINGS = "a local server on a Unix socket, with its default settings (fsync and synchronous_commit on)"
 

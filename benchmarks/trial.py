@@ -17,7 +17,7 @@ from .systems import Handler, System, Workers
 S = TypeVar("S", bound=System)
 
 _ROOT = Path(__file__).resolve().parent.parent
-PATIENCE = 120.0
+TIMEOUT = 120.0
 _MODULE = """\
 from benchmarks import handlers
 from {source} import {imported}
@@ -66,13 +66,13 @@ class Running:
         return True
 
     def until(self, condition: Callable[[], object]) -> None:
-        if not self.within(PATIENCE, condition):
-            raise self._invalid(f"some jobs had not run after {PATIENCE:.0f} s")
+        if not self.within(TIMEOUT, condition):
+            raise self._invalid(f"some jobs had not run after {TIMEOUT:.0f} s")
 
     def stop(self) -> None:
         self._process.terminate()
         try:
-            status = self._process.wait(PATIENCE)
+            status = self._process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             raise self._invalid("the workers did not stop") from None
         if status:

@@ -7,11 +7,12 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from walq import fields, logs
+from walq.base.text import printable
+from walq.client.default import config_path
 from walq.config import MAX_PROCESSES, load_config
-from walq.default import config_path
 from walq.errors import ConfigError, hide_passwords
-from walq.text import printable
+from walq.options import fields
+from walq.runtime import logs
 
 from . import services
 from .exits import NotYet
@@ -63,7 +64,7 @@ def main() -> None:
         else:
             Supervisor(config, arguments.processes, arguments.drain).run()
     except ConfigError as error:
-        logs.stderr().patience = _LAST_WORDS
+        logs.stderr().timeout = _LAST_WORDS
         logs.stderr().msg(logs.for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"))
         sys.exit(os.EX_TEMPFAIL if isinstance(error, NotYet) else os.EX_CONFIG)
     finally:

@@ -5,18 +5,19 @@ import signal
 import time
 from contextlib import suppress
 
-from walq import logs, machine
+from walq.base import machine
 from walq.config import Config
 from walq.errors import StorageError
+from walq.runtime import logs
 from walq.storage import Settings, open_storage
 from walq.storage.protocol import NewerSchema
-from walq.worker.keeper import Keeper
+from walq.worker.keeper.keeper import Keeper
 from walq.worker.scoreboard import Board, Killed, Phase, clock
 from walq.worker.waiting import Waker
 
 from . import process
 
-ORPHANED = process.POKE
+ORPHANED = process.WAKE
 _LAST_RITES = 10.0
 
 
@@ -40,7 +41,7 @@ def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: b
         config,
         board,
         waker,
-        poke=process.poke,
+        wake=process.wake,
         revoke=lambda slot: process.kill_worker(slot, Killed.STOPPED if machine.is_stopped(slot.pid) else Killed.LEASE),
         tell=supervisor.wake,
         drain=drain,

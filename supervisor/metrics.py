@@ -8,10 +8,11 @@ from importlib.util import find_spec
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from walq import logs, machine
+from walq.base import machine
 from walq.client import Client
 from walq.config import Config
 from walq.extras import MissingExtra, require
+from walq.runtime import logs
 from walq.storage import Settings, open_storage
 from walq.storage.sqlite import locks
 from walq.worker.scoreboard import Board, Phase, clock

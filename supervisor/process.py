@@ -14,14 +14,15 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from walq import logs, machine
-from walq.text import printable
+from walq.base import machine
+from walq.base.text import printable
+from walq.runtime import logs
 from walq.worker.scoreboard import Killed, Slot, clock
 
-POKE = signal.SIGURG
+WAKE = signal.SIGURG
 """Tells a worker to look at its slot and at the queue. A process that does not expect it ignores it."""
 
-HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, POKE)
+HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, WAKE)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
@@ -82,10 +83,10 @@ def accept_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
 
 
-def poke(slot: Slot) -> None:
+def wake(slot: Slot) -> None:
     if slot.pid:
         with suppress(OSError):
-            os.kill(slot.pid, POKE)
+            os.kill(slot.pid, WAKE)
 
 
 def kill_group(pid: int) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from walq import logs
 from walq.config import Config
 from walq.errors import WalqError
-from walq.logs import log
+from walq.runtime import logs
+from walq.runtime.logs import log
 from walq.worker.scoreboard import Board, clock
 
 from . import process

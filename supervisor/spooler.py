@@ -2,10 +2,10 @@
 
 import time
 
-from walq import logs
 from walq.config import Config
 from walq.maildir.backlog import POLL
-from walq.spools import Intake
+from walq.maildir.spools import Intake
+from walq.runtime import logs
 from walq.worker.scoreboard import Board
 
 from .worker import deploy

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from walq import machine
+from walq.base import machine
 from walq.worker.scoreboard import SUSPENSION, clock
 
 TICK = 0.25

@@ -8,10 +8,10 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from walq import logs
 from walq.config import Config, load_config
 from walq.errors import ConfigError
-from walq.logs import log
+from walq.runtime import logs
+from walq.runtime.logs import log
 from walq.storage import open_storage
 from walq.worker.scoreboard import Order, clock
 from walq.worker.waiting import Waker

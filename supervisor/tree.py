@@ -8,9 +8,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from walq import machine
+from walq.base import machine
 from walq.config import Config, Pool
-from walq.logs import log
+from walq.runtime.logs import log
 from walq.storage.sqlite import locks
 from walq.worker import policy
 from walq.worker.scoreboard import Board, Killed, Order, Phase, Slot, clock
@@ -109,7 +109,7 @@ class Tree:
         for slot in loaded:
             if release.admitted and not slot.admitted:
                 slot.admitted = True
-                process.poke(slot)
+                process.wake(slot)
 
     def _empty_slot(self, config: Config) -> Slot:
         for slot in self.board.slots:
@@ -212,7 +212,7 @@ class Tree:
         for child in self.workers.values():
             if release in (None, child.release) and child.slot.order < order:
                 child.slot.order = order
-                process.poke(child.slot)
+                process.wake(child.slot)
                 if child.slot.phase == Phase.BOOTING:  # An import may take any time, and has no job to finish.
                     with suppress(OSError):
                         os.kill(child.slot.pid, signal.SIGTERM)

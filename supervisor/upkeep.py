@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from walq.worker.threads import green_threads
+from walq.worker.running.threads import green_threads
 
 _MOST_OPEN = 0.9
 """The share of its descriptors that a process may use before it counts as leaking them."""

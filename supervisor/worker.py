@@ -17,29 +17,30 @@ from pathlib import Path
 import psutil
 
 import walq
-import walq.codec  # Every worker needs it, so it is loaded once, before the fork.
-from walq import logs, machine
+import walq.definitions.codec  # Every worker needs it, so it is loaded once, before the fork.
+from walq.base import machine
 from walq.config import Config, Pool
 from walq.errors import ConfigError, DatabaseBusy, StorageError
+from walq.runtime import logs
 from walq.storage import Settings, open_storage, url_scheme
 from walq.storage.protocol import NewerSchema, OlderSchema, OldWorkers
 from walq.storage.records import Outcome
 from walq.storage.sql import migrating
 from walq.storage.sql.database import VERSION
 from walq.worker.deployment import Deployment, import_modules
-from walq.worker.engine import Engine
-from walq.worker.run import Run
+from walq.worker.running.engine import Engine
+from walq.worker.running.run import Run
+from walq.worker.running.threads import refuse_green_threads
+from walq.worker.running.watchdog import BREAK
 from walq.worker.scoreboard import RECORDING, STATE, Board, Killed, Slot
-from walq.worker.threads import refuse_green_threads
 from walq.worker.waiting import Waker
-from walq.worker.watchdog import BREAK
 
 from . import exits, process
 from .upkeep import Upkeep
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SWITCH_INTERVAL = 0.001
-_LOG_PATIENCE = 2.0
+_LOG_TIMEOUT = 2.0
 """Longer than the supervisor's and the keeper's: a reader that is merely slow should slow jobs, and lose no line."""
 
 
@@ -125,12 +126,12 @@ class ProcessEngine(Engine):
         for number in _STOP_SIGNALS:
             signal.signal(number, on_stop)
         signal.signal(signal.SIGHUP, lambda *_: None)
-        signal.signal(process.POKE, lambda *_: self.poke())
+        signal.signal(process.WAKE, lambda *_: self.wake())
         signal.set_wakeup_fd(self.waker.writer, warn_on_full_buffer=False)
         self.watchdog.use_signals()
         os.register_at_fork(after_in_child=in_forked_child)
-        self._upkeep = Upkeep(self.waker.writer, (*_STOP_SIGNALS, signal.SIGHUP, process.POKE, BREAK))
-        self.poke()
+        self._upkeep = Upkeep(self.waker.writer, (*_STOP_SIGNALS, signal.SIGHUP, process.WAKE, BREAK))
+        self.wake()
 
 
 def deploy(config: Config) -> tuple[walq.Client, Deployment]:
@@ -213,7 +214,7 @@ def _live(
     machine.mark_offspring()
     signal.signal(signal.SIGHUP, lambda *_: None)
     process.accept_signals()
-    logs.configure(config.log, _LOG_PATIENCE)
+    logs.configure(config.log, _LOG_TIMEOUT)
     atexit.register(_last_exit_handler)
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _explain_breakpoint

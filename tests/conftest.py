@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 import walq
-from walq import events, hooks, registry
+from walq import events
+from walq.definitions import prepared, registry
+from walq.runtime import hooks
 
-from . import postgres
-from .harness import Project
+from .support import postgres
+from .support.harness import Project
 
 
 def pytest_configure(config):
@@ -23,7 +25,7 @@ def isolated(monkeypatch):
     """Tasks, listeners, hooks and the default client that a test makes do not outlive it."""
     monkeypatch.delenv("WALQ_CONFIG", raising=False)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    lists = [hooks.wrappers, hooks.start_hooks, hooks.stop_hooks, hooks.header_sources]
+    lists = [hooks.wrappers, hooks.start_hooks, hooks.stop_hooks, prepared.header_sources]
     lists += [events.listeners[kind] for kind in events._kinds(events.Event)]
     saved_lists = [(items, list(items)) for items in lists]
     saved_tables = [(table, dict(table)) for table in (registry.tasks, hooks.conditions)]

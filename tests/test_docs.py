@@ -24,9 +24,10 @@ from typing import NamedTuple
 
 import pytest
 
-from walq import config, options, schedules
+from walq import config, options
+from walq.config import schedules
 
-from .harness import BIN
+from .support.harness import BIN
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from .harness import BIN
+from .support.harness import BIN
 
 CAP = 1536 * 2**20
 JOBS = """

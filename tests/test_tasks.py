@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import walq
-from walq import registry
+from walq.definitions import registry
 
 
 def add(a: int, b: int = 1) -> int:

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import events
 from .client import Client
-from .current import CurrentJob, current_job
-from .default import configure, get_client
+from .client.default import configure, get_client
+from .client.job import Job, JobError, Progress
+from .client.stats import Schedule, Stats
+from .config.schedules import Cron, Every
+from .definitions.prepared import Prepared
 from .errors import (
     ClientClosed,
     CommitUnknown,
@@ -27,23 +30,20 @@ from .errors import (
     WalqError,
 )
 from .events import off, on
-from .hooks import condition, middleware, on_worker_start, on_worker_stop
-from .job import Job, JobError, Progress
 from .options import Backoff
-from .prepared import Prepared
-from .reports import Schedule, Stats
-from .schedules import Cron, Every
+from .runtime.current import CurrentJob, current_job
+from .runtime.hooks import condition, middleware, on_worker_start, on_worker_stop
 from .storage.records import State
 from .tasks import Task, batch_task, enqueue_many, ref, task
 
 if TYPE_CHECKING:
-    from .async_client import AsyncClient
+    from .client.async_client import AsyncClient
     from .worker.in_process import Worker
 else:
 
     def __getattr__(name: str) -> Any:
         # These two bring in asyncio and structlog, which a program that only enqueues need not load.
-        if module := {"AsyncClient": ".async_client", "Worker": ".worker.in_process"}.get(name):
+        if module := {"AsyncClient": ".client.async_client", "Worker": ".worker.in_process"}.get(name):
             return getattr(import_module(module, __name__), name)
         raise AttributeError(f"module 'walq' has no attribute {name!r}")
 

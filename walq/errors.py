@@ -1,15 +1,10 @@
 """Every exception that walq raises, and those that a handler raises to steer its job."""
 
-from __future__ import annotations
-
 import re
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .units import parse_duration
-
-if TYPE_CHECKING:
-    from .job import Job
+from .base.units import parse_duration
 
 
 class WalqError(Exception):
@@ -40,9 +35,9 @@ class JobNotFound(WalqError, LookupError):
 
 
 class JobFailed(WalqError):
-    """The awaited job ended without completing. `job` is its last snapshot."""
+    """The awaited job ended without completing. `job` is its last snapshot, a `walq.Job`."""
 
-    def __init__(self, job: Job[Any]) -> None:
+    def __init__(self, job: Any) -> None:
         super().__init__(job)
         self.job = job
 

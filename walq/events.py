@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from .base import alerts
 from .errors import InvalidOption
 
 
@@ -103,6 +104,4 @@ def emit(event: Event) -> None:
         try:
             listener(event)
         except Exception:
-            from .logs import log
-
-            log.exception("listener failed", listener=getattr(listener, "__qualname__", "?"))
+            alerts.error("listener failed", exc_info=True, listener=getattr(listener, "__qualname__", "?"))

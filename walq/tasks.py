@@ -3,49 +3,36 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import cache, cached_property, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
+from collections.abc import Callable, Coroutine, Iterable
+from functools import cache, update_wrapper
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
-from . import fields, hooks, registry, scripts
-from .catalog import Definition, Recipe
-from .client import as_client
-from .default import get_client, listed_modules
-from .errors import InvalidArguments, InvalidOption
-from .job import Job
-from .options import JOB_FIELDS, TASK_FIELDS, JobOptions, Options, TaskOptions, checked
-from .prepared import Prepared
-from .schedules import Rule
+from .base.units import Duration, parse_duration
+from .client.client import Client, as_client
+from .client.default import get_client, listed_modules
+from .client.job import Job
+from .config.schedules import Rule
+from .definitions import registry, scripts
+from .definitions.prepared import Prepared, TaskRef, checked_name
+from .definitions.spec import TaskSpec
+from .errors import InvalidOption
+from .options import JOB_FIELDS, JobOptions, TaskOptions, checked, fields
 from .storage.records import Batch
-from .units import Duration, parse_duration
 
 if TYPE_CHECKING:
-    from .async_client import AsyncClient
-    from .client import Client
-    from .codec import Codec
+    from .client.async_client import AsyncClient
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Item = TypeVar("Item")
 
 MAX_BATCH = 1000
-_NAMING: dict[str, fields.Field] = {"name": fields.name, "aliases": fields.several(fields.name)}
 
 
-class Enqueuer(Generic[P, R]):
-    """A task, or only its name, together with the options for its next jobs."""
+class Enqueuer(TaskRef[P, R]):
+    """A task or its name, as users enqueue it."""
 
-    def __init__(
-        self,
-        name: str,
-        task: Task[..., Any] | None,
-        options: Mapping[str, Any],
-        client: Client | None = None,
-        connection: Any = None,
-    ) -> None:
-        self.name = name
-        self._task, self._options, self._client, self._connection = task, options, client, connection
-        self._recipe: tuple[object, Recipe] | None = None
+    _client: Client | None
 
     def using(
         self, *, client: Client | AsyncClient | None = None, connection: Any = None, **options: Unpack[JobOptions]
@@ -60,20 +47,6 @@ class Enqueuer(Generic[P, R]):
         connection = self._connection if connection is None else connection
         return Enqueuer(self.name, self._task, earlier | clean, chosen, connection)
 
-    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
-        """A checked job that is not yet stored, for `enqueue_many`."""
-        if self._task is not None:
-            arguments = self._task.codec.encode(args, kwargs)
-        elif args:
-            raise InvalidArguments(f"{self.name}: a task enqueued by name takes keyword arguments only")
-        else:
-            from .codec import encode_untyped
-
-            arguments = encode_untyped(self.name, kwargs)
-        if not hooks.header_sources:
-            return Prepared(self, arguments)
-        return Prepared(self, arguments, {k: v for source in hooks.header_sources for k, v in source().items()})
-
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job. When this returns it is on disk."""
         return (self._client or get_client())._enqueue(self.prepare(*args, **kwargs))
@@ -81,9 +54,6 @@ class Enqueuer(Generic[P, R]):
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, without blocking the event loop."""
         return await (self._client or get_client())._aenqueue(self.prepare(*args, **kwargs))
-
-    def __repr__(self) -> str:
-        return f"<walq task {self.name}>"
 
 
 @cache
@@ -101,14 +71,10 @@ def module_of(function: Callable[..., Any]) -> str:
     return spec.name if spec else "__main__"
 
 
-class Task(Enqueuer[P, R]):
+class Task(TaskSpec, Enqueuer[P, R]):
     """A function that can be enqueued, and still be called directly."""
 
     def __init__(self, function: Callable[..., Any], settings: dict[str, Any], batch: Batch | None = None) -> None:
-        import inspect
-
-        from . import functions
-
         if not callable(function):
             raise InvalidOption(f"task: expected a function, not {function!r:.60}; give options by keyword")
         if not hasattr(function, "__qualname__"):
@@ -116,29 +82,8 @@ class Task(Enqueuer[P, R]):
                 f"task: expected a function, not {function!r:.60}; call it from a def, "
                 "or let the decorator that made it call functools.update_wrapper"
             )
-        self.function, self.module, self.batch = function, module_of(function), batch
-        self._origin = registry.Origin(function, self.module)
-        if not (name := settings.pop("name", None)):
-            if problem := functions.hidden_name(function):
-                raise InvalidOption(problem)
-            name = f"{self.module}.{function.__name__}"
-        naming = checked({"name": name, "aliases": settings.pop("aliases", ())}, _NAMING, str(name)[:80])
-        super().__init__(name, self, {})
-        self.aliases: tuple[str, ...] = naming["aliases"]
-        self.schedule: Rule | None = settings.pop("schedule", None)
-        self.options = Options(**checked(settings, TASK_FIELDS, name))
-        self.is_async = inspect.iscoroutinefunction(function)
-
-        parameters = functions.signature(function).parameters
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        self._parameters = ("item",) if batch else None if open_ended else tuple(parameters)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InvalidOption(f"{name}: a generator cannot be a task, since calling it runs nothing")
-        if batch and len(parameters) != 1:
-            raise InvalidOption(f"{name}: a batch task takes one parameter, the list of items")
-        if not isinstance(self.schedule, Rule | None):
-            raise InvalidOption(f'{name}: schedule: expected walq.Cron("…") or walq.Every("…")')
-        Definition(name, self.options, self._parameters).templates()
+        TaskSpec.__init__(self, function, module_of(function), settings, batch)
+        Enqueuer.__init__(self, self.name, self, {})
         update_wrapper(self, function, updated=())
         registry.register(self)
 
@@ -148,19 +93,6 @@ class Task(Enqueuer[P, R]):
     def __reduce__(self) -> str:
         """Pickled by name, as its function would be."""
         return self.function.__qualname__
-
-    @cached_property
-    def codec(self) -> Codec:
-        """Made at first use, when the names in the annotations exist."""
-        from .codec import Codec
-
-        registry.refuse_if_displaced(self)
-        return Codec(self.name, self.function, batch=self.batch is not None)
-
-    def _definition(self, overrides: Mapping[str, Any]) -> Definition:
-        """The task with its options from queue.toml laid over the decorator's."""
-        options = self.options.updated(overrides)
-        return Definition(self.name, options, self._parameters, self.codec.json_defaults(), batch=self.batch)
 
 
 if TYPE_CHECKING:
@@ -210,7 +142,7 @@ def batch_task(
 
 def ref(name: str) -> Enqueuer[..., Any]:
     """A task by name, for a program that does not import it."""
-    return Enqueuer(checked({"name": name}, _NAMING, "ref")["name"], None, {})
+    return Enqueuer(checked_name(name), None, {})
 
 
 def enqueue_many(jobs: Iterable[Prepared[R]]) -> list[Job[R]]:
@@ -218,4 +150,5 @@ def enqueue_many(jobs: Iterable[Prepared[R]]) -> list[Job[R]]:
     jobs = list(jobs)
     if not jobs:
         return []
-    return ((jobs[0].source._client if isinstance(jobs[0], Prepared) else None) or get_client()).enqueue_many(jobs)
+    chosen: Client | None = jobs[0].source._client if isinstance(jobs[0], Prepared) else None
+    return (chosen or get_client()).enqueue_many(jobs)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 
 import psycopg
 
-from .. import postgres
+from ..support import postgres
 
 DRIVER_ERRORS = (sqlite3.OperationalError, psycopg.OperationalError)
 

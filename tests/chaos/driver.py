@@ -17,7 +17,7 @@ from pathlib import Path
 import walq
 from walq.maildir import FileQueue
 
-from ..harness import BIN, json_lines, until
+from ..support.harness import BIN, json_lines, until
 from . import checker, database, faults, history, ledger
 from .ledger import Kind, Task, pack
 from .mix import FEATURES, expected

@@ -13,7 +13,7 @@ import psutil
 
 import walq
 
-from ..harness import alive, until
+from ..support.harness import alive, until
 from .database import DRIVER_ERRORS, connect, filled
 from .history import RECORDING
 from .ledger import Kind, Task
@@ -109,8 +109,8 @@ class Faults:
         if not tree.children("keeper"):
             return False
         tree.process.terminate()
-        patience = time.monotonic() + self._lease * 0.95
-        until(lambda: not alive(tree.process.pid) or time.monotonic() > patience)
+        deadline = time.monotonic() + self._lease * 0.95
+        until(lambda: not alive(tree.process.pid) or time.monotonic() > deadline)
         if alive(tree.process.pid):  # Only a stop that runs into shutdown_timeout may cost a repeat.
             self._ledger.note(Kind.KILL, pid=tree.process.pid)
         tree.restart(0)

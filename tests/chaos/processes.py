@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from ..harness import alive, until
+from ..support.harness import alive, until
 from .faults import send
 
 

@@ -8,7 +8,7 @@ import psutil
 
 import walq
 
-from ..harness import until
+from ..support.harness import until
 
 QUIET = '\n[log]\nlevel = "warning"\n'
 

@@ -11,7 +11,7 @@ import pytest
 
 import walq
 
-from ..harness import until
+from ..support.harness import until
 from .support import BASIC, assert_uncharged, completed
 from .test_groups import most_at_once
 from .upsets import kill_along, noted, passes_over

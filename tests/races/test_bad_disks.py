@@ -14,8 +14,8 @@ import pytest
 
 import walq
 
-from ..harness import BIN, Project, json_lines, until
-from ..operating import FREE, charges, need_permission
+from ..support.harness import BIN, Project, json_lines, until
+from ..support.operating import FREE, charges, need_permission
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 import walq
 from walq.storage.records import Request, WorkerInfo
 
-from .. import drivers
-from ..harness import until
-from ..operating import FREE, charges
+from ..support import drivers
+from ..support.harness import until
+from ..support.operating import FREE, charges
 from .support import BASIC, assert_uncharged, freeze, held, outlast
 
 
@@ -131,7 +131,7 @@ def test_a_worker_that_is_stopped_past_a_timeout_is_replaced_and_its_job_is_not_
 
 
 def test_trees_with_boot_ids_of_their_own_leave_each_other_alone(sqlite_project):
-    other_boot = "import walq.machine\nwalq.machine.identity = lambda: f'boot-{os.getppid()}/1'\n"
+    other_boot = "import walq.base.machine\nwalq.base.machine.identity = lambda: f'boot-{os.getppid()}/1'\n"
     project = sqlite_project.write(BASIC + other_boot, 'processes = 1\nlease = "1s"')
     first, job = project.start().ready(), project.task("hold").enqueue()
     held(project, 1)
@@ -149,7 +149,7 @@ def test_a_worker_of_an_earlier_boot_that_has_long_been_silent_is_expired_at_onc
     with walq.Client(tmp_path / "queue.db", clock=lambda: time.time() - 700) as before:
         job = work.using(client=before).enqueue()
         before.storage.register(info, 0, {})
-        before.storage.exchange(1, walq.storage.records.Report(), Request(1, {"work": 1.0}), 5)
+        before.storage.record_and_claim(1, walq.storage.records.Report(), Request(1, {"work": 1.0}), 5)
     with walq.Client(tmp_path / "queue.db") as client:
         client.storage.register(replace(info, id=2), 0, {})
         assert (client.get(job.id).state, walq.Worker(client).drain()) == ("running", 1)

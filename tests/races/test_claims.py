@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ..harness import until
+from ..support.harness import until
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed, enqueue_range, freeze, held
 
 UNEVEN = """

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ..harness import until
-from ..operating import FREE, charges
+from ..support.harness import until
+from ..support.operating import FREE, charges
 
 
 def test_threads_and_coroutines_share_one_limit_and_reach_it(project):

@@ -7,7 +7,7 @@ import pytest
 
 import walq
 
-from .. import drivers
+from ..support import drivers
 from .upsets import passes_over
 
 JOBS = """

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 
-from ..harness import alive, until
+from ..support.harness import alive, until
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed, enqueue_range, freeze, held
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import walq
 
-from ..harness import until
+from ..support.harness import until
 from .support import QUIET, completed
 from .upsets import kill_along, passes_over
 

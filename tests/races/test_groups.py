@@ -4,7 +4,7 @@ import os
 import signal
 from itertools import accumulate
 
-from ..harness import until
+from ..support.harness import until
 from .support import completed
 from .upsets import kill_along, noted, passes_over
 

@@ -7,7 +7,7 @@ import pytest
 
 import walq
 
-from ..harness import until
+from ..support.harness import until
 
 
 def test_a_connection_dropped_in_mid_transaction_locks_nobody_out(sqlite_project):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..harness import alive, until
+from ..support.harness import alive, until
 from .support import BASIC, assert_uncharged, freeze, held, outlast
 
 SHORT = 'processes = 1\nlease = "1s"'

@@ -9,7 +9,7 @@ import pytest
 
 import walq
 
-from ..harness import json_lines, until
+from ..support.harness import json_lines, until
 from .support import BASIC, freeze
 
 

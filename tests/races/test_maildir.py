@@ -13,8 +13,8 @@ import pytest
 
 from walq.maildir import FileQueue
 
-from ..harness import alive
-from ..test_maildir import drained
+from ..maildir.test_maildir import drained
+from ..support.harness import alive
 
 PYTHON = """\
 import json, os, sys

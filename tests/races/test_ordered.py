@@ -12,9 +12,9 @@ import pytest
 
 import walq
 
-from ..harness import BIN, Project, until
-from ..operating import launcher, need_permission
-from ..test_sync_order import verdicts
+from ..storage.sqlite.test_sync_order import verdicts
+from ..support.harness import BIN, Project, until
+from ..support.operating import launcher, need_permission
 from .support import BASIC, completed
 from .upsets import kill_along, noted, passes_over
 

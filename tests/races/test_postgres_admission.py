@@ -13,11 +13,11 @@ import psycopg
 import pytest
 
 import walq
+from walq.base.units import Rate
 from walq.storage.records import Outcome, State
 from walq.testing.conformance.rig import Clock, Rig
-from walq.units import Rate
 
-from ..harness import Project, until
+from ..support.harness import Project, until
 from .stalling import StallingProxy
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed
 from .test_postgres_faults import start_behind

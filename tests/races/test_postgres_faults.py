@@ -10,8 +10,8 @@ import pytest
 
 import walq
 
-from .. import postgres
-from ..harness import Project, alive, until
+from ..support import postgres
+from ..support.harness import Project, alive, until
 from .stalling import IN_PIPELINE, StallingProxy
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed, enqueue_range, held
 

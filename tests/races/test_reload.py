@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from ..harness import Project, alive, until
-from ..operating import FREE, charges, reload
+from ..support.harness import Project, alive, until
+from ..support.operating import FREE, charges, reload
 
 FAILED = "reload failed; the old workers carry on"
 

@@ -3,8 +3,8 @@
 import os
 import signal
 
-from .. import drivers
-from ..harness import until
+from ..support import drivers
+from ..support.harness import until
 
 JOBS = """
 @walq.task

@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 
 import walq
-from walq.schedules import MOST_MISSED
+from walq.config.schedules import MOST_MISSED
 
-from ..harness import until
+from ..support.harness import until
 from .upsets import kill_along, noted, passes_over
 
 JOBS = """

@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 import walq
 from walq.storage.sqlite.wal import Wal, can_lose_commits
 
-from ..harness import until
-from ..test_django import site  # noqa: F401
+from ..contrib.test_django import site  # noqa: F401
+from ..support.harness import until
 
 AUTOMATIC = 0 if can_lose_commits(sqlite3.sqlite_version_info) else 1000
 only_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from ..harness import Supervisor, until
+from ..support.harness import Supervisor, until
 from .support import BASIC, QUIET, assert_uncharged, enqueue_range, held
 
 

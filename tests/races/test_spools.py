@@ -11,8 +11,8 @@ import pytest
 
 from walq.maildir import FileQueue
 
-from ..harness import until
-from ..test_maildir import drop, refused
+from ..maildir.test_maildir import drop, refused
+from ..support.harness import until
 from .support import BASIC, QUIET, assert_each_ran_once, completed
 
 SPOOL = '[[spools]]\npath = "spool"\ntask = "jobs.quick"\n'

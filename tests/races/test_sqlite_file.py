@@ -6,7 +6,7 @@ import sqlite3
 import time
 from contextlib import closing
 
-from ..harness import until
+from ..support.harness import until
 from .support import BASIC, QUIET, assert_each_ran_once, assert_uncharged, enqueue_range, held
 
 

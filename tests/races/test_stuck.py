@@ -9,13 +9,13 @@ from contextlib import closing
 import pytest
 
 import walq
-from walq import health
+from walq.inspect import health
 
-from .. import drivers
-from ..harness import alive, until
-from ..operating import FREE, charges
-from ..test_metrics_server import healthy, unhealthy
-from ..test_metrics_server import port as port
+from ..supervisor.test_metrics_server import healthy, unhealthy
+from ..supervisor.test_metrics_server import port as port
+from ..support import drivers
+from ..support.harness import alive, until
+from ..support.operating import FREE, charges
 from .support import BASIC, freeze, held
 
 

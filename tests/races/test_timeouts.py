@@ -2,8 +2,8 @@
 
 import pytest
 
-from ..harness import alive, until
-from ..operating import FREE, charges
+from ..support.harness import alive, until
+from ..support.operating import FREE, charges
 
 MODES = pytest.mark.parametrize(
     ("concurrency", "kind"), [(1, "plain"), (4, "plain"), (1, "coroutine"), (4, "coroutine")]

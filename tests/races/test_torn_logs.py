@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from ..harness import json_lines, until
+from ..support.harness import json_lines, until
 
 JOBS = """
 import logging

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from .. import drivers
+from ..support import drivers
 from .support import completed, freeze
 from .upsets import kill_along, noted
 

@@ -30,7 +30,7 @@ def hold(name: str):
 def ping(): ...
 """
 LATE = """
-from walq.worker.claims import Claims
+from walq.worker.running.claims import Claims
 
 def late(self, *arguments, hold=Claims._hold):
     time.sleep(0.4)

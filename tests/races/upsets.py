@@ -5,7 +5,7 @@ import random
 import signal
 from contextlib import suppress
 
-from ..harness import until
+from ..support.harness import until
 
 
 def kill_along(project, supervisors, event, counts, seed=0):

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from .. import fields
-from ..default import configure
+from ..client.default import configure
 from ..errors import ConfigError, WalqError
+from ..options import fields
 from .output import complain
 
 VERBS = {

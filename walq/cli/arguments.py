@@ -12,11 +12,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from .. import registry
 from ..client import Client
-from ..codec import MAX_BYTES
+from ..definitions import registry
+from ..definitions.codec import MAX_BYTES
+from ..definitions.prepared import Prepared
 from ..errors import InvalidArguments, InvalidOption
-from ..prepared import Prepared
 from ..tasks import Enqueuer
 
 Prepare = Callable[[str], Prepared[Any]]
@@ -55,7 +55,7 @@ def _object(text: str) -> dict[str, Any]:
 def preparer(client: Client, source: Enqueuer[..., Any]) -> Prepare:
     """A function that makes a job from the text of its arguments, refusing all that enqueueing it would."""
     task = registry.tasks.get(source.name)
-    build = client._definitions.builder(source, client.storage.catalog)
+    build = client._catalog.factory(source, client.storage.catalog).job
 
     def prepare(text: str) -> Prepared[Any]:
         named = _object(text)

@@ -1,16 +1,15 @@
 """`walq retry`, `cancel`, `delete` and `clear`."""
 
-from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from ..client import Client, delete_jobs, selection
+from ..client import Client
+from ..client.changes import DELETE, selection
 from ..errors import Conflict, InvalidOption, JobNotFound
-from ..storage.records import FINISHED, WAITING, Selection, State
+from ..storage.records import WAITING, Selection, State
 from .common import Group, Json, Queue, States, Task, Yes, confirm, filters, open_client
 from .output import complain, counted, print_json, say
 
@@ -54,12 +53,8 @@ def _delete_matching(client: Client, *, yes: bool, **chosen: Any) -> int:
     wanted: Selection = selection(**chosen)
     if State.RUNNING in wanted.states:
         raise InvalidOption("a running job cannot be deleted; cancel it first")
-    wanted = msgspec.structs.replace(wanted, states=wanted.states or (*WAITING, *FINISHED))
-    # Newest first, so that dependents go before their parents.
-    pages = [array("q", ids) for ids in client._pages(wanted, newest_first=True)]
-    if pages and not yes:
-        confirm(f"delete {counted(sum(map(len, pages)))}")
-    return sum(delete_jobs(client.storage, list(ids), wanted.states) for ids in pages)
+    ask = None if yes else lambda jobs: confirm(f"delete {counted(jobs)}")
+    return DELETE.by_filter(client, wanted, ask)[1]
 
 
 def retry(

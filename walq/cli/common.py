@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..client import Client
-from ..default import config_path
+from ..client.default import config_path
 from ..errors import InvalidOption
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

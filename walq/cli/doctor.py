@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 import typer
 from rich.text import Text
 
-from ..health import Status, examine
+from ..inspect.health import Status, examine
 from .common import Json
 from .output import complain, console, line, print_json
 

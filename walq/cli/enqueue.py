@@ -8,15 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import fields, options, registry
+from .. import options
+from ..base.units import parse_duration
 from ..client import Client
-from ..default import configure
+from ..client.default import configure
+from ..client.job import Job
+from ..definitions import registry
 from ..errors import InvalidArguments, InvalidOption, JobFailed
-from ..health import import_tasks
-from ..job import Job
+from ..inspect.health import import_tasks
+from ..options import fields
 from ..storage.records import FINISHED, State
 from ..tasks import Enqueuer, ref
-from ..units import parse_duration
 from .arguments import is_redirected, preparer, progress_bar, read_lines
 from .common import Json, open_client
 from .output import complain, counted, note, print_json
@@ -56,7 +58,8 @@ def _task(client: Client, name: str) -> Enqueuer[..., Any]:
         import_tasks(client.config)
     if name not in registry.tasks:
         raise InvalidOption(f"the modules define no task {name!r}; {fields.suggest(name, registry.tasks)}")
-    return registry.tasks[name]
+    task = registry.tasks[name]
+    return Enqueuer(task.name, task, {})
 
 
 def _enqueue_lines(client: Client, source: Enqueuer[..., Any], asked_for: bool) -> list[Job[Any]]:

@@ -11,8 +11,8 @@ import typer
 from msgspec.structs import replace
 from rich.cells import cell_len, set_cell_size
 
-from ..explain import claimed_together
-from ..job import Job
+from ..client.job import Job
+from ..inspect.explain import claimed_together
 from ..storage.records import State
 from .common import Group, Json, Queue, States, Task, filters, open_client
 from .output import compact, line, note, print_json, relative

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from setproctitle import setproctitle
 
+from ..client.default import config_path
 from ..config import load_config
-from ..default import config_path
 from ..storage.protocol import OlderSchema
 from ..storage.sql.database import VERSION
 from .output import say

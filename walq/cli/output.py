@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from ..base.text import printable
+from ..base.units import format_duration
 from ..errors import hide_passwords
-from ..text import printable
-from ..units import format_duration
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from .. import fields
 from ..errors import InvalidOption
+from ..options import fields
 from .common import open_client
 from .output import note, say
 

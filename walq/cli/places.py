@@ -2,7 +2,7 @@
 
 from ..config import Config, load_config
 from ..errors import Conflict, DatabaseBusy, InvalidOption
-from ..explain import live_workers
+from ..inspect.explain import live_workers
 from ..storage import Settings, Storage, open_storage, url_scheme
 from ..storage.sql.database import Served
 from ..storage.sql.store import SqlStorage

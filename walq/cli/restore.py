@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from ..client.default import config_path
 from ..config import Config, load_config
-from ..default import config_path
 from ..errors import InvalidOption
 from ..storage import url_scheme
 from ..storage.sql import copying

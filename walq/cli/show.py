@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..explain import why_waiting
-from ..job import Job, Progress
+from ..base.text import printable
+from ..client.job import Job, Progress
+from ..inspect.explain import why_waiting
 from ..storage.records import WAITING, State
-from ..text import printable
 from .common import Json, open_client
 from .output import compact, moment, print_json, relative, say
 

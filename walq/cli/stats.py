@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..reports import Stats
+from ..base.units import format_duration
+from ..client.stats import Stats
 from ..storage.records import State
-from ..units import format_duration
 from .common import Json, open_client
 from .output import console, print_json, say, table
 

@@ -18,14 +18,15 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from .. import fields, options
+from .. import options
+from ..base.units import format_duration
 from ..client import Client
+from ..client.job import Job
+from ..client.stats import Stats
 from ..errors import StorageError
-from ..explain import WorkerView, read_workers
-from ..job import Job
-from ..reports import Stats
+from ..inspect.explain import WorkerView, read_workers
+from ..options import fields
 from ..storage.records import State
-from ..units import format_duration
 from .common import Json, open_client
 from .output import console, counted, line, print_json, relative, table
 from .show import describe_progress
@@ -58,9 +59,9 @@ class Frame(Struct, frozen=True):
 def _read(client: Client) -> Frame:
     storage = client.storage
     now = storage.now()
-    completed = sum(tally.runs for tally in storage.tallies(0, _ALL_TIME) if tally.outcome == State.COMPLETED)
+    completed = sum(tally.runs for tally in storage.run_stats(0, _ALL_TIME) if tally.outcome == State.COMPLETED)
     tasks: dict[str, Activity] = {}
-    for tally in storage.tallies(now - _RECENT, _ALL_TIME):
+    for tally in storage.run_stats(now - _RECENT, _ALL_TIME):
         if tally.task and tally.outcome not in (State.CANCELLED, State.EXPIRED):
             task = tasks.setdefault(tally.task, Activity())
             task.outcomes[tally.outcome] = task.outcomes.get(tally.outcome, 0) + tally.runs

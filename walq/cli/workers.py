@@ -2,8 +2,8 @@
 
 from rich.table import Table
 
-from ..explain import WorkerView, read_workers
-from ..units import format_duration
+from ..base.units import format_duration
+from ..inspect.explain import WorkerView, read_workers
 from .common import Json, open_client
 from .output import console, print_json, say, table
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .. import hooks
-from ..current import CurrentJob
+from ..definitions.prepared import header_sources
 from ..errors import Snooze
 from ..extras import require
 from ..options import Meta
+from ..runtime import hooks
+from ..runtime.current import CurrentJob
 from ..worker.policy import describe
 
 with require("opentelemetry"):
@@ -26,7 +27,7 @@ def instrument(tracer_provider: trace.TracerProvider | None = None) -> None:
     _provider, _tracer = tracer_provider, trace.get_tracer("walq", tracer_provider=tracer_provider)
     if _span not in hooks.wrappers:
         hooks.wrappers.insert(0, _span)  # Outermost, so that other middleware runs inside the span.
-        hooks.header_sources.append(_headers)
+        header_sources.append(_headers)
         hooks.stop_hooks.append(_flush)
 
 
@@ -34,7 +35,7 @@ def uninstrument() -> None:
     """Undo `instrument`, if it was called."""
     if _span in hooks.wrappers:
         hooks.wrappers.remove(_span)
-        hooks.header_sources.remove(_headers)
+        header_sources.remove(_headers)
         hooks.stop_hooks.remove(_flush)
 
 

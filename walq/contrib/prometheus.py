@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..catalog import Definition
 from ..client import Client
-from ..default import get_client
+from ..client.default import get_client
+from ..definitions.definition import Definition
 from ..errors import WalqError
 from ..extras import require
-from ..logs import Trouble
+from ..runtime.logs import Trouble
 from ..storage import Storage
-from ..storage.records import DURATIONS, Count, GroupRecord, ScheduleRecord, State, Tally, WorkerInfo
+from ..storage.records import DURATIONS, Count, GroupRecord, RunStats, ScheduleRecord, State, WorkerInfo
 
 with require("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -30,7 +30,7 @@ _ALL_TIME = 2**31 - 1
 class _Reading(NamedTuple):
     now: float = 0.0
     counts: Sequence[Count] = ()
-    tallies: Sequence[Tally] = ()
+    tallies: Sequence[RunStats] = ()
     workers: Sequence[WorkerInfo] = ()
     paused: Sequence[tuple[str, str]] = ()
     tasks: Sequence[Definition] = ()
@@ -61,7 +61,7 @@ class QueueCollector(Collector):
 
 
 def _read(storage: Storage) -> _Reading:
-    counts, tallies, workers, now = storage.counts(), storage.tallies(0, _ALL_TIME), storage.workers(), storage.now()
+    counts, tallies, workers, now = storage.counts(), storage.run_stats(0, _ALL_TIME), storage.workers(), storage.now()
     # With no keeper left to expire them, the workers of a dead tree stay registered.
     living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
     tasks = [Definition.read(stored) for stored in storage.catalog().values()]
@@ -117,12 +117,12 @@ def _queues(reading: _Reading) -> list[Metric]:
     return [jobs, age, paused, served, stopped]
 
 
-def _tasks(tallies: Sequence[Tally], known: Sequence[Definition]) -> list[Metric]:
+def _tasks(tallies: Sequence[RunStats], known: Sequence[Definition]) -> list[Metric]:
     labels = ["queue", "task"]
     outcomes = CounterMetricFamily("walq_outcomes", "Jobs and runs that ended, by how.", labels=[*labels, "outcome"])
     durations = HistogramMetricFamily("walq_run_duration_seconds", "How long runs took.", labels=labels)
     waits = CounterMetricFamily("walq_wait_seconds", "Time from being due to starting, over all runs.", labels=labels)
-    by_task: defaultdict[tuple[str, str], list[Tally]] = defaultdict(list)
+    by_task: defaultdict[tuple[str, str], list[RunStats]] = defaultdict(list)
     # Each outcome of each known task starts at zero, or increase() would miss its first failure.
     by_task.update({(task.options.queue, task.name): [] for task in known})
     for tally in tallies:

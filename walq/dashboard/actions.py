@@ -12,7 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .. import events, schedules
+from .. import events
+from ..client.changes import CANCEL, RETRY, Change
+from ..config import schedules
 from ..errors import InvalidOption
 from ..storage.records import State
 from . import inputs
@@ -21,7 +23,9 @@ from .formats import counted
 from .render import message
 
 
-def _change(figures: Figures, query: QueryParams, change: Callable[[int | list[int]], int], done: str) -> str:
+def _change(
+    figures: Figures, query: QueryParams, change: Callable[[int | list[int]], int], many: Change, done: str
+) -> str:
     """Change the jobs given by id, or all that match the filters."""
     # A mistyped or empty filter would otherwise widen the change.
     for name, value in query.multi_items():
@@ -36,20 +40,17 @@ def _change(figures: Figures, query: QueryParams, change: Callable[[int | list[i
     elif not chosen.states:
         raise InvalidOption("choose some jobs, or a state")
     else:
-        asked = changed = 0
-        # Newest first, so that jobs which arrive meanwhile are left alone.
-        for page in figures.client._pages(chosen, newest_first=True):
-            asked, changed = asked + len(page), changed + change(page)
+        asked, changed = many.by_filter(figures.client, chosen)
     rest = f"; the state or unique key of {asked - changed:,} did not allow it" if changed < asked else ""
     return f"{done} {counted(changed, 'job')}{rest}"
 
 
 def _retry(figures: Figures, query: QueryParams) -> str:
-    return _change(figures, query, figures.client.retry, "retried")
+    return _change(figures, query, figures.client.retry, RETRY, "retried")
 
 
 def _cancel(figures: Figures, query: QueryParams) -> str:
-    return _change(figures, query, figures.client.cancel, "cancelled")
+    return _change(figures, query, figures.client.cancel, CANCEL, "cancelled")
 
 
 def _run_now(figures: Figures, query: QueryParams) -> str:

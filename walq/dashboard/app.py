@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from ..async_client import AsyncClient
-from ..client import Client, as_client
+from ..client.async_client import AsyncClient
+from ..client.client import Client, as_client
 from ..errors import Conflict, InvalidOption, JobNotFound, WalqError
 from . import actions, jobs, pages
 from .access import Access, RequireToken, SameSite

@@ -12,7 +12,7 @@ _FRESH = 1.0
 _REST = 10
 """An answer is kept for this many times what it cost, so that watching takes little from the workers."""
 _TOO_OLD = 60.0
-_PATIENCE = 0.015
+_TIMEOUT = 0.015
 
 
 class _Answer(NamedTuple):
@@ -34,7 +34,7 @@ class Cache:
 
     def get(self, key: Hashable, read: Callable[[], T]) -> T:
         last, newer = self.begin(key, read)
-        if last and last is not newer and not wait([newer], _PATIENCE).done:
+        if last and last is not newer and not wait([newer], _TIMEOUT).done:
             newer = last
         return cast(T, newer.result().value)
 

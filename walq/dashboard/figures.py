@@ -5,8 +5,7 @@ from hashlib import sha256
 from msgspec import Struct
 from starlette.requests import Request
 
-from .. import reports
-from ..client import Client
+from ..client import Client, stats
 from ..storage.records import GroupRecord
 from ..storage.sql.reading import shape
 from .cache import Cache
@@ -32,9 +31,9 @@ class Figures:
     def start_counting(self) -> None:
         self.cache.begin("counts", self.storage.counts)
 
-    def stats(self) -> reports.Stats:
+    def stats(self) -> stats.Stats:
         counts = self.cache.get("counts", self.storage.counts)
-        return reports.stats(counts, self.storage.paused(), self.storage.now())
+        return stats.summarize(counts, self.storage.paused(), self.storage.now())
 
     def history(self, period: Period) -> History:
         return self.cache.get(period, lambda: summarize(self.storage, period))

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import msgspec
 
-from ..job import to_datetime
-from ..units import format_duration
+from ..base.units import format_duration
+from ..client.job import to_datetime
 
 LONGEST_TEXT = 20_000
 _JSON_PIECE = re.compile(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from ..storage import Storage
-from ..storage.records import Tally
+from ..storage.records import RunStats
 
 
 class Period(Struct, frozen=True):
@@ -38,7 +38,7 @@ class Runs(Struct):
     ran: float = 0.0
     waited: float = 0.0
 
-    def add(self, tally: Tally) -> None:
+    def add(self, tally: RunStats) -> None:
         column = _COLUMNS[tally.outcome]
         setattr(self, column, getattr(self, column) + tally.runs)
         self.ran += tally.ran
@@ -63,7 +63,7 @@ class Series:
     def __init__(self, period: Period) -> None:
         self.steps, self.total = [Runs() for _ in range(period.steps)], Runs()
 
-    def add(self, step: int, tally: Tally) -> None:
+    def add(self, step: int, tally: RunStats) -> None:
         self.steps[step].add(tally)
         self.total.add(tally)
 
@@ -88,7 +88,7 @@ def summarize(storage: Storage, period: Period) -> History:
     whole = Series(period)
     queues: dict[str, Series] = defaultdict(lambda: Series(period))
     tasks: dict[str, Series] = defaultdict(lambda: Series(period))
-    for tally in storage.tallies(start, period.step):
+    for tally in storage.run_stats(start, period.step):
         if tally.outcome in _COLUMNS and (step := (tally.at - start) // period.step) < period.steps:
             for series in (whole, queues[tally.queue], tasks[tally.task]):
                 series.add(step, tally)

@@ -7,7 +7,7 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ..client import selection
+from ..client.changes import selection
 from ..errors import InvalidOption
 from ..options import MAX_ID
 from ..storage.records import Selection, State

@@ -4,8 +4,8 @@ from msgspec import Struct, json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..explain import claimed_together, why_waiting
-from ..job import Progress
+from ..client.job import Progress
+from ..inspect.explain import claimed_together, why_waiting
 from ..storage import Storage
 from ..storage.records import JobRecord, Selection
 from . import inputs

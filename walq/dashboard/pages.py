@@ -5,8 +5,8 @@ import re
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from ..client import selection
-from ..explain import live_workers, read_workers
+from ..client.changes import selection
+from ..inspect.explain import live_workers, read_workers
 from ..options import UNLIMITED
 from . import inputs
 from .figures import MOST_CAUSES, MOST_GROUPS, figures_of

@@ -9,8 +9,8 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from ..base.text import printable
 from ..storage.records import State
-from ..text import printable
 from . import charts, formats
 from .figures import figures_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..codec import MAX_BYTES
+from ..definitions.codec import MAX_BYTES
 
 SETTLE = 5.0
 """Seconds for which a file that is not JSON must stay unchanged before it counts as corrupt."""

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import msgspec
 
-from ..codec import to_json
+from ..base.units import Duration, parse_duration
+from ..definitions.codec import to_json
 from ..errors import InvalidArguments
-from ..units import Duration, parse_duration
 from . import files, holders, names
 from .backlog import POLL, Backlog, Watch
 from .message import Message
@@ -21,7 +21,7 @@ _ABANDONED_IN_TMP = 36 * 3600
 
 
 def _log_refusal(path: str, reason: str) -> None:
-    from ..logs import log
+    from ..runtime.logs import log
 
     log.warning("file refused", path=path, cause=reason)
 

@@ -1,6 +1,6 @@
 """Whether a registered worker is still there, as far as its record and this machine can tell at a glance."""
 
-from .. import machine
+from ..base import machine
 from .protocol import CLOCK_STEP
 from .records import WorkerInfo, WorkerRecord
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from ..base.units import Rate
 from ..errors import DatabaseBusy, StorageError
-from ..units import Rate
 from .records import (
+    ClaimResult,
     Count,
-    Exchange,
     GroupRecord,
     Held,
     Inserted,
@@ -25,10 +25,10 @@ from .records import (
     Outcome,
     Report,
     Request,
+    RunStats,
     ScheduleRecord,
     Selection,
     State,
-    Tally,
     WorkerInfo,
     WorkerRecord,
 )
@@ -202,7 +202,7 @@ class Storage(Protocol):
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
         """Failed jobs counted by task and latest cause, numbers and UUIDs aside, the commonest first."""
 
-    def tallies(self, since: float, step: int) -> list[Tally]:
+    def run_stats(self, since: float, step: int) -> list[RunStats]:
         """Ended runs, summed over periods of `step` seconds. Deleting jobs never lowers them."""
 
     # Workers
@@ -224,7 +224,9 @@ class Storage(Protocol):
         One whose unique key turns out to be held is cancelled, and its dependents wait for the holder.
         """
 
-    def exchange(self, worker: int, report: Report, request: Request | None, patience: float) -> Exchange:
+    def record_and_claim(
+        self, worker: int, report: Report, request: Request | None, lock_timeout: float
+    ) -> ClaimResult:
         """Record outcomes whose tokens are good, then claim. A claim renews the lease. Durable after `sync`."""
 
     def sync(self) -> None: ...
@@ -232,7 +234,7 @@ class Storage(Protocol):
     def set_progress(self, job: int, token: int, progress: str) -> None:
         """Best effort: waits little and need not be durable."""
 
-    def transaction(self, job: int, token: int, patience: float = 5.0) -> AbstractContextManager[Any]:
+    def transaction(self, job: int, token: int, lock_timeout: float = 5.0) -> AbstractContextManager[Any]:
         """A driver connection whose commit also decides that the job completes, whatever is reported later.
 
         Raises LeaseLost, having rolled back, if the token is stale.
@@ -241,13 +243,13 @@ class Storage(Protocol):
     def has_notices(self) -> bool:
         """A notice is stored with each failure that `evict` records, and each job that a keeper fails or expires."""
 
-    def take_notices(self, tasks: Sequence[str], patience: float) -> list[Notice]:
+    def take_notices(self, tasks: Sequence[str], lock_timeout: float) -> list[Notice]:
         """Remove and return the oldest few. Need not be durable.
 
         For a minute, those of a published task are only for a caller that has it among its `tasks`.
         """
 
-    def ring(self, queue: str) -> None:
+    def notify(self, queue: str) -> None:
         """Wake one idle worker of the queue."""
 
     def listen(self, queues: Sequence[str]) -> Listener:
@@ -258,7 +260,7 @@ class Storage(Protocol):
     def changed(self) -> bool:
         """Whether anyone else may have written since the last call. Cheap, and never a write."""
 
-    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float, trouble: str = "") -> None:
+    def heartbeat(self, ids: Sequence[int], keeper_pid: int, lock_timeout: float, trouble: str = "") -> None:
         """Renew these leases, and store with each what keeps failing in its tree."""
 
     def workers(self) -> list[WorkerRecord]: ...

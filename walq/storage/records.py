@@ -5,8 +5,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from ..base.units import Rate
 from ..errors import StorageError
-from ..units import Rate
 
 
 class State(StrEnum):
@@ -184,7 +184,7 @@ class Claimed(Struct, gc=False):
     ordered: int = 0
 
 
-class Streak(Struct, gc=False):
+class CompletedJobs(Struct, gc=False):
     """Jobs of one claim and task that completed, starting and finishing within a millisecond of these times."""
 
     token: int
@@ -218,17 +218,17 @@ class Outcome(Struct, frozen=True):
 class Report(Struct):
     """What a worker has to record. `abandoned` are tokens of claims that may have committed unseen."""
 
-    streaks: list[Streak] = []
+    completed: list[CompletedJobs] = []
     outcomes: list[Outcome] = []
     abandoned: list[int] = []
     unseen: bool = False
     """No worker saw these outcomes, so each failure among them leaves a notice."""
 
     def __bool__(self) -> bool:
-        return bool(self.streaks or self.outcomes or self.abandoned)
+        return bool(self.completed or self.outcomes or self.abandoned)
 
 
-class Exchange(Struct):
+class ClaimResult(Struct):
     at: float
     settled: dict[int, State] = {}
     """The state reached by each of the report's `outcomes` whose token was good."""
@@ -346,7 +346,7 @@ class GroupRecord(Struct, frozen=True):
     stopped: bool = False
 
 
-class Tally(Struct, frozen=True):
+class RunStats(Struct, frozen=True):
     """Runs that ended one way in the period starting `at`, taking at most `DURATIONS[bucket]` seconds each.
 
     `outcome` is a finished state, "retried", "snoozed", "crashed", or "worker_lost" for a worker's death.

@@ -9,13 +9,14 @@ from typing import Any, Self
 
 import msgspec
 
-from .. import default, events, fields
-from ..client import Client, _checked
+from .. import events
+from ..base.units import Duration, parse_duration
+from ..client import Client, default
+from ..client.job import Job, to_datetime
 from ..config import Config, Keep, load_config
 from ..errors import InvalidOption
-from ..job import Job, to_datetime
+from ..options import checked_value, fields
 from ..storage.records import FINISHED, State
-from ..units import Duration, parse_duration
 from ..worker.deployment import import_modules
 from ..worker.in_process import Worker, _Tree
 from .matching import Expected, describe
@@ -49,7 +50,7 @@ class IsolatedQueue:
         database: str | os.PathLike[str] = ":memory:",
         now: datetime | None = None,
     ) -> None:
-        self._now = float(math.ceil(time.time())) if now is None else _checked("now", fields.moment, now)
+        self._now = float(math.ceil(time.time())) if now is None else checked_value("now", fields.moment, now)
         loaded = Config() if config is None else load_config(config, database=":memory:")
         if loaded.modules:
             import_modules(loaded)
@@ -137,9 +138,9 @@ class IsolatedQueue:
         """
         __tracebackhide__ = True
         if isinstance(by, datetime):
-            end = _checked("advance", fields.moment, by)
+            end = checked_value("advance", fields.moment, by)
         else:
-            end = self._now + _checked("advance", parse_duration, by)
+            end = self._now + checked_value("advance", parse_duration, by)
         if end < self._now:
             raise InvalidOption(f"advance: {by} is before the queue's time, {self.now}")
         self._store_deferred()

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from .. import fields, registry
 from ..client import Client
-from ..codec import to_json
+from ..client.job import Job, to_datetime
+from ..definitions import registry
+from ..definitions.codec import to_json
 from ..errors import InvalidArguments, InvalidOption
-from ..job import Job, to_datetime
-from ..options import RUN_OPTIONS, Meta
+from ..options import RUN_OPTIONS, Meta, fields
 from ..tasks import Enqueuer, ref
 
 
@@ -44,7 +44,7 @@ def _source(client: Client, task: Any) -> Enqueuer[..., Any]:
         if task is own.declared:
             return source
         # Django's using() does not record what it was given, so both count, even where they are the decorator's.
-        usual = client._definitions.of_task(own)[0].options
+        usual = client._catalog.of_task(own).options
         return source.using(**{"queue": usual.queue, "priority": usual.priority, **source._options})
     if not isinstance(task, Enqueuer):
         raise InvalidOption(f"expected a task or its name, not {task!r:.80}")

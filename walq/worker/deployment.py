@@ -8,16 +8,19 @@ from typing import Any
 
 import msgspec
 
-from .. import fields, hooks, registry
-from ..catalog import Recipe
+from ..base.units import Rate
 from ..client import Client
 from ..config import Config
+from ..config.schedules import Rule
+from ..definitions import registry
+from ..definitions.factory import JobFactory
+from ..definitions.prepared import Prepared, TaskRef
+from ..definitions.spec import TaskSpec
 from ..errors import InvalidArguments, InvalidOption
-from ..options import Options
-from ..schedules import Rule
+from ..options import Options, fields
+from ..runtime import hooks
 from ..storage.records import Batch, NewJob
-from ..tasks import Task, ref
-from ..units import Rate
+from ..tasks import ref
 
 
 def import_modules(config: Config) -> None:
@@ -42,7 +45,7 @@ class Handler:
 
     __slots__ = ("batch", "codec", "decode", "function", "is_async", "options")
 
-    def __init__(self, task: Task[..., Any], options: Options) -> None:
+    def __init__(self, task: TaskSpec, options: Options) -> None:
         self.function, self.is_async, self.batch = task.function, task.is_async, task.batch
         self.codec, self.decode, self.options = task.codec, task.codec.decode, options
 
@@ -50,7 +53,7 @@ class Handler:
 class Deployment:
     """Every mapping is by task name, aliases included. Raises ConfigError."""
 
-    def __init__(self, client: Client, tasks: Iterable[Task[..., Any]] | None = None) -> None:
+    def __init__(self, client: Client, tasks: Iterable[TaskSpec] | None = None) -> None:
         self.handlers: dict[str, Handler] = {}
         self.definitions: dict[str, str] = {}
         self.rates: dict[str, tuple[Rate, str]] = {}
@@ -79,11 +82,11 @@ class Deployment:
         if name not in names:
             raise self._config.error(key, f"the modules define no task {name!r}; {fields.suggest(name, names)}")
 
-    def _add(self, task: Task[..., Any]) -> None:
-        definition, templates = self._client._definitions.of_task(task)
+    def _add(self, task: TaskSpec) -> None:
+        definition = self._client._catalog.of_task(task)
         task.codec.check()
         options = definition.options
-        Recipe(definition, templates, {})
+        JobFactory(definition, {})
         if unknown := [name for name in options.requires if name not in hooks.conditions]:
             hint = fields.suggest(unknown[0], hooks.conditions)
             raise InvalidOption(f"{task.name}: requires: there is no condition {unknown[0]!r}; {hint}")
@@ -98,7 +101,7 @@ class Deployment:
             if task.batch:
                 self.batches[name] = task.batch
         if task.schedule:
-            self._schedule(task.name, task.schedule, task.prepare())
+            self._schedule(task.name, task.schedule, TaskRef(task.name, task, {}).prepare())
 
     def _share_group(self, task: str, options: Options, group: str) -> None:
         """Tasks that give one group template in one queue must agree on how the group runs."""
@@ -112,5 +115,5 @@ class Deployment:
         if first.group_limit != options.group_limit:
             raise InvalidOption(f"{other} and {task} give the group {group!r} two limits; use one")
 
-    def _schedule(self, name: str, rule: Rule, job: Any) -> None:
-        self.schedules[name] = (rule, self._client._definitions.builder(job.source, dict)(job.arguments, None))
+    def _schedule(self, name: str, rule: Rule, job: Prepared[Any]) -> None:
+        self.schedules[name] = (rule, self._client._catalog.factory(job.source, dict).job(job.arguments))

@@ -12,22 +12,22 @@ from typing import Any, Self
 
 import msgspec
 
-from .. import logs
-from ..async_client import AsyncClient
-from ..client import Client, as_client
+from ..base.units import Duration, parse_duration
+from ..client.async_client import AsyncClient
+from ..client.client import Client, as_client
+from ..client.default import get_client
 from ..config import FIELDS, POOL_FIELDS, Pool
-from ..default import get_client
 from ..errors import InvalidOption, StorageError, WalqError
 from ..options import checked
+from ..runtime import logs
 from ..storage.protocol import NewerSchema
 from ..tasks import Task
-from ..units import Duration, parse_duration
-from . import timetable
 from .deployment import Deployment, import_modules
-from .engine import Engine
-from .keeper import Keeper
+from .keeper import timetable
+from .keeper.keeper import Keeper
+from .running.engine import Engine
+from .running.threads import refuse_green_threads
 from .scoreboard import Board, Killed, Phase, clock
-from .threads import refuse_green_threads
 from .waiting import Waker
 
 
@@ -41,7 +41,7 @@ class _Tree:
         slot.pid = os.getpid()
         self.engine = engine = Engine(client, deployment, pool, self._board, slot, self._waker, lease)
         config = msgspec.structs.replace(client.config, lease=lease)
-        self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: engine.poke(), self._revoke)
+        self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: engine.wake(), self._revoke)
         self._threads = [threading.Thread(target=self._keep, name="walq-keeper")]
         if client.storage.remote:
             self._threads.append(threading.Thread(target=self._guard, name="walq-fence"))

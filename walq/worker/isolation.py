@@ -39,7 +39,7 @@ class Isolation:
         until, self._waited_for = clock() + (0 if self._waited_for == job.id else spell), job.id
         board.reserved_by, board.reserved_until = self._slot.worker, until + spell
         while wait(LOOK) and board.reserved_by == self._slot.worker:
-            if clock() >= until or not any(slot.exchanging or slot.snapshot()[0] for slot in self._others()):
+            if clock() >= until or not any(slot.claiming or slot.snapshot()[0] for slot in self._others()):
                 board.reserved_until = clock() + spell
                 return True
         return False

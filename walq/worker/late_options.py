@@ -2,7 +2,8 @@
 
 from functools import lru_cache
 
-from ..catalog import Definition, Recipe
+from ..definitions.definition import Definition
+from ..definitions.factory import JobFactory
 from ..storage import Storage
 from ..storage.records import JobRecord, NewJob
 from ..storage.refusals import write_apart
@@ -13,7 +14,7 @@ _read_definition = lru_cache(64)(Definition.read)
 
 def _placed(job: JobRecord, definition: str) -> NewJob | str:
     try:
-        return Recipe.place(_read_definition(definition), job)
+        return JobFactory.place(_read_definition(definition), job)
     except Exception as error:  # It depends on nothing but the two rows, so it would fail again.
         return describe(error)[0]
 

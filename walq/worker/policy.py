@@ -1,5 +1,6 @@
 """What each way of ending costs a job. Workers and keepers both decide here, and storage only records."""
 
+import os
 import random
 import signal
 import traceback
@@ -7,11 +8,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..base.units import format_duration
 from ..errors import Fatal, LeaseLost, Snooze
 from ..options import Options
 from ..storage.records import Failure, Held, Outcome, State
-from ..units import format_duration
 
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _CAUSE_CHARACTERS = 2000
 _TRACEBACK_CHARACTERS = 32_000
 _BUSY_DELAY = 1.0
@@ -35,7 +37,7 @@ def describe(error: BaseException) -> tuple[str, str]:
         cause += ": <its text cannot be printed>"
     try:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
     except BaseException:

@@ -8,7 +8,7 @@ from ..storage.records import Outcome, Report, State
 from ..storage.refusals import write_apart
 from . import policy
 
-_PATIENCE = 1.0
+_LOCK_TIMEOUT = 1.0
 
 
 def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, State]:
@@ -17,20 +17,20 @@ def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, Sta
 
     def write(outcomes: Sequence[Outcome]) -> None:
         part = Report(outcomes=list(outcomes), unseen=report.unseen)
-        settled.update(storage.exchange(worker, part, None, _PATIENCE).settled)
+        settled.update(storage.record_and_claim(worker, part, None, _LOCK_TIMEOUT).settled)
 
     def fail(outcome: Outcome, error: DataRefused) -> None:
         for job in storage.held(worker):
             if (job.id, job.token) == (outcome.id, outcome.token):
                 failed = policy.refused(job, outcome, storage.now(), error)
-                storage.exchange(worker, Report(outcomes=[failed], unseen=True), None, _PATIENCE)
+                storage.record_and_claim(worker, Report(outcomes=[failed], unseen=True), None, _LOCK_TIMEOUT)
 
     completed = [
         Outcome(job, streak.token, State.COMPLETED, streak.started, streak.finished, result=streak.results.get(job))
-        for streak in report.streaks
+        for streak in report.completed
         for job in streak.ids
     ]
     write_apart([*completed, *report.outcomes], write, fail)
     if report.abandoned:
-        storage.exchange(worker, Report(abandoned=report.abandoned), None, _PATIENCE)
+        storage.record_and_claim(worker, Report(abandoned=report.abandoned), None, _LOCK_TIMEOUT)
     return settled

@@ -163,7 +163,7 @@ class Slot(_Shared):
     """When its last job was recorded, and only stop hooks and the interpreter's own exit were left."""
     idle = _Field(int)
     """Waiting for a ring, with room for a job."""
-    exchanging = _Field(int)
+    claiming = _Field(int)
     batching = _Field(int)
     """Holding jobs that it cannot start at once."""
     busy_at = _Field(float)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ..base.text import printable
 from ..errors import DatabaseBusy, WalqError
-from ..logs import Trouble
+from ..runtime.logs import Trouble
 from ..storage.protocol import NewerSchema
-from ..text import printable
 from .scoreboard import clock
 
 T = TypeVar("T")

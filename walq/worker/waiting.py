@@ -38,7 +38,7 @@ class Waker:
     __del__ = close
 
 
-class Ear:
+class QueueListener:
     """Waits for a ring or a wake. With None for `queues`, only for a wake. A broken listener is replaced."""
 
     def __init__(self, storage: Storage, queues: tuple[str, ...] | None, waker: Waker) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ... import registry
-from ...default import get_client
-from ...prepared import Prepared
+from ...client.default import get_client
+from ...definitions import registry
+from ...definitions.prepared import Prepared
 from . import deferred, results
 from .api import (
     BaseTaskBackend,
@@ -64,7 +64,7 @@ class WalqBackend(BaseTaskBackend):
         deferred.store_as_if_committed(client)
         headers = {results.POSITIONAL: str(len(args))}
         # A debounced job takes the headers of each later enqueue, and a new key would void the earlier results.
-        if client._definitions.of_task(twin(task))[0].options.debounce is None:
+        if client._catalog.of_task(twin(task)).options.debounce is None:
             headers[results.KEY] = results.new_key()
         if self.alias != twin(task).declared.backend:
             headers[results.BACKEND] = self.alias

@@ -1,59 +1,31 @@
 """Django's database connections: joining their transactions, sharing their SQLite file, and keeping them fresh."""
 
-from contextlib import suppress
 from typing import Any
 
 from ...client import Client
-from ...default import get_client
-from ...errors import InvalidOption, WalqError
+from ...client.default import get_client
+from ...client.frameworks.django import begin_immediately, on_each_file, opened
+from ...errors import InvalidOption
 from ...storage.sqlite.application import adopt, adopt_if_queue, file_of
-from .api import connection_created, connections, reset_queries, settings
+from .api import connections, reset_queries
 
 
-def _begin_immediately(connection: Any) -> None:
-    """A deferred transaction that has read cannot wait for the write lock: it fails if a worker has written since."""
-    if connection.vendor == "sqlite":
-        connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
-
-
-def _share(connection: Any, **_: object) -> None:
-    """Make an open connection safe beside workers, if its SQLite file holds a queue or is about to."""
-    if connection.vendor != "sqlite" or (driver := connection.connection) is None or connection.is_in_memory_db():
-        return
-    with suppress(WalqError):  # There may be no default client.
-        if adopt_if_queue(driver):
-            _begin_immediately(connection)
-        elif (path := file_of(driver)) == (storage := get_client().storage).location:
-            adopt(driver, path)
-            _begin_immediately(connection)
-            if not driver.in_transaction:
-                storage.connect()  # Making the queue takes the write lock, which an atomic() block would hold.
-
-
-def driver_connection(given: Any) -> Any:
-    """The driver's connection behind `django.db.connection` or `connections[alias]`."""
-    if not hasattr(given, "ensure_connection"):
-        raise InvalidOption(
-            f"connection: expected django.db.connection or connections[alias], not a {type(given).__name__}"
-        )
-    driver = _opened(given)
-    _begin_immediately(given)
-    return driver
-
-
-def _opened(given: Any) -> Any:
-    given.validate_thread_sharing()
-    given.validate_no_broken_transaction()
-    given.close_if_health_check_failed()
-    given.ensure_connection()
-    return given.connection
+@on_each_file
+def _share_if_default(connection: Any) -> None:
+    """The default client's file may not hold its queue yet."""
+    driver = connection.connection
+    if not adopt_if_queue(driver) and (path := file_of(driver)) == (storage := get_client().storage).location:
+        adopt(driver, path)
+        begin_immediately(connection)
+        if not driver.in_transaction:
+            storage.connect()  # Making the queue takes the write lock, which an atomic() block would hold.
 
 
 def joinable(connection: Any, client: Client) -> bool:
     """Whether this connection is in a transaction, and on the queue's database."""
     if connection.connection is None or connection.autocommit:
         return False
-    driver = _opened(connection)
+    driver = opened(connection)
     try:
         joined = client.storage.on(driver)
         # A file is known by its path. A server must be asked, and any read does that.
@@ -61,7 +33,7 @@ def joinable(connection: Any, client: Client) -> bool:
             joined.paused()
     except InvalidOption:
         return False
-    _begin_immediately(connection)  # Another thread may have opened it before this module was loaded.
+    begin_immediately(connection)  # Another thread may have opened it before this module was loaded.
     return True
 
 
@@ -84,8 +56,3 @@ def replace_if_dead(connection: Any, **_: object) -> None:
             connection.close()
             pool.check()  # Its neighbours have probably died with it.
             connection.connect()
-
-
-connection_created.connect(_share)
-for _open in connections.all(initialized_only=True) if settings.configured else ():
-    _share(_open)

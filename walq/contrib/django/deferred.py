@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...client import Client
-from ...default import is_isolated
-from ...logs import log
+from ...client.default import is_isolated
+from ...runtime.logs import log
 from .api import connections
 
 

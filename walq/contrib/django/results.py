@@ -19,10 +19,10 @@ from hashlib import sha256
 from itertools import islice
 from typing import Any
 
-from ... import functions
 from ...client import Client
+from ...client.job import Job
+from ...definitions import functions
 from ...errors import InvalidOption, JobNotFound
-from ...job import Job
 from ...options import MAX_ID, Meta
 from ...storage.records import FINISHED, Selection, State
 from .api import ImproperlyConfigured, Status, Task, TaskError, TaskResult, salted_hmac, settings, timezone

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from traceback import format_exception
 from typing import Any, cast
 
-from ...current import current_job
-from ...job import to_datetime
+from ...client.job import to_datetime
+from ...runtime.current import current_job
 from ...storage.records import State
 from . import results
 from .api import (
@@ -46,7 +46,7 @@ class _Attempt:
 
     def _is_last(self, error: BaseException) -> bool:
         from ...worker import policy
-        from ...worker.run import Run
+        from ...worker.running.run import Run
 
         run = cast(Run, self._run)
         if run._interruption not in (None, "timeout") or isinstance(error, KeyboardInterrupt):

@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Iterator
 
-from ...current import CurrentJob
-from ...default import get_client
+from ...client.default import get_client
 from ...errors import ConfigError
-from ...hooks import middleware, on_worker_start
+from ...runtime.current import CurrentJob
+from ...runtime.hooks import middleware, on_worker_start
 from .api import apps, connection_created, django, settings
 from .connections import close_stale, replace_if_dead
 from .tasks import discover

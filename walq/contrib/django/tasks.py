@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ... import registry
+from ...definitions import registry
 from ...tasks import Enqueuer, module_of
 from ...tasks import Task as WalqTask
 from .api import Task, apps, autodiscover_modules, timezone

@@ -13,9 +13,9 @@ from psycopg.conninfo import conninfo_to_dict
 from ...errors import DatabaseBusy, InvalidOption, StorageError
 from ..protocol import KEEPER, CutShort
 from ..sql.borrowed import Borrowed
-from ..sql.database import PATIENCE, Database, Guest, Session
+from ..sql.database import LOCK_TIMEOUT, CallerSession, Database, Session
 from ..sql.migrating import MAY_BE_VERSION, blame_version
-from .bell import notify
+from .notifier import notify
 from .server import Identity, Server, identify
 from .session import Connection, PostgresSession
 
@@ -75,7 +75,7 @@ class LentSession(PostgresSession):
         return changed
 
 
-class GuestSession(PostgresSession, Guest):
+class PostgresCallerSession(PostgresSession, CallerSession):
     def __init__(self, connection: Connection, owner: Database) -> None:
         super().__init__(connection, owner.location)
         self._owner = owner
@@ -85,7 +85,7 @@ class GuestSession(PostgresSession, Guest):
         states: dict[int, str] = dict(self.rows(sql, ids=ids))
         if unsettled := [(parent,) for parent, state in states.items() if state != "completed"]:
             self.many("INSERT INTO walq_rechecks (parent) VALUES (?)", unsettled)
-            self.rings.add(KEEPER)
+            self.to_notify.add(KEEPER)
         return states
 
     def require_dependents(self, parents: Sequence[int]) -> None:
@@ -119,16 +119,18 @@ class BorrowedDatabase(Borrowed):
             _identities[self._connection] = identity
 
     @contextmanager
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> Iterator[Session]:
         connection, identity = self._connection, self._server.identified()
-        session = GuestSession(connection, self._owner)
+        session = PostgresCallerSession(connection, self._owner)
         # With autocommit and no transaction open, a write commits by itself, as any statement would.
         alone = connection.autocommit and _is_idle(connection)
         session.join(("BEGIN; " if alone else "SAVEPOINT walq; ") + _enter_schema(identity))
         try:
             self._check(session, identity)
             yield session
-            session.script(notify(session.rings, connection) + ("COMMIT" if alone else _LEAVE_SCHEMA + "RELEASE walq"))
+            session.script(
+                notify(session.to_notify, connection) + ("COMMIT" if alone else _LEAVE_SCHEMA + "RELEASE walq")
+            )
         except BaseException as cause:
             try:
                 session.abandon("ROLLBACK" if alone else "ROLLBACK TO walq; RELEASE walq")

@@ -9,12 +9,12 @@ import psycopg
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
-from ..sql.database import PATIENCE, Database, Served, Session
-from ..sql.inserting import bell_for
+from ..sql.database import LOCK_TIMEOUT, Database, Served, Session
+from ..sql.inserting import queue_to_notify
 from ..sql.migrating import MAY_BE_VERSION, blame_version
-from .bell import NotifyListener, Ringer, notify
 from .borrowed import BorrowedDatabase, LentSession
 from .dialect import SETTINGS
+from .notifier import Notifier, NotifyListener, notify
 from .server import WAIT_FOR_LOCKS, Server
 from .session import BRIEF_IDLING, END_ABANDONED, LONG_IDLING, Connection, PostgresSession, outstayed, translate
 
@@ -45,14 +45,14 @@ class PostgresDatabase(Served):
         self._server = Server(url, settings)
         self.location = self._server.location
         self._clock, self._lazy = settings.clock, settings.durability == "normal"
-        self._ringer = Ringer()
+        self._notifier = Notifier()
         self._snapshot = ""
 
     def now(self) -> float:
-        return self._clock() if self._clock else self._server.now(PATIENCE)
+        return self._clock() if self._clock else self._server.now(LOCK_TIMEOUT)
 
     def connect(self) -> None:
-        self._server.give_back(self._server.take(PATIENCE))
+        self._server.give_back(self._server.take(LOCK_TIMEOUT))
 
     def close(self) -> None:
         self._server.close()
@@ -67,7 +67,7 @@ class PostgresDatabase(Served):
 
     def _server_started(self) -> object:
         """Tells a server from one that was restored from its backup."""
-        with self._session(PATIENCE) as session:
+        with self._session(LOCK_TIMEOUT) as session:
             return session.rows("SELECT extract(epoch FROM pg_postmaster_start_time())")
 
     def last_settled_id(self) -> int:
@@ -76,8 +76,8 @@ class PostgresDatabase(Served):
             return session.last_id()
 
     @contextmanager
-    def _session(self, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
-        connection = self._server.take(patience)
+    def _session(self, lock_timeout: float, lent: bool = False) -> Iterator[PostgresSession]:
+        connection = self._server.take(lock_timeout)
         try:
             with self._explaining(connection, lent):
                 yield LentSession(connection, self._server) if lent else self._server.session(connection)
@@ -106,8 +106,10 @@ class PostgresDatabase(Served):
             raise DatabaseBusy(f"{self.location} is read-only for now, as a standby is") from error
 
     @contextmanager
-    def _transaction(self, mode: str, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
-        with self._session(patience, lent) as session:
+    def _transaction(
+        self, mode: str, settings: str, lock_timeout: float, lent: bool = False
+    ) -> Iterator[PostgresSession]:
+        with self._session(lock_timeout, lent) as session:
             session.begin(mode)
             session.defer(settings + _WATCH_HOST)
             if lent:
@@ -136,38 +138,38 @@ class PostgresDatabase(Served):
             raise
 
     @contextmanager
-    def _writing(self, settings: str, patience: float, lent: bool = False) -> Iterator[PostgresSession]:
+    def _writing(self, settings: str, lock_timeout: float, lent: bool = False) -> Iterator[PostgresSession]:
         lazy = "SET LOCAL synchronous_commit = off; " if self._lazy else ""
-        with self._transaction("READ COMMITTED", settings + lazy, patience, lent) as session:
+        with self._transaction("READ COMMITTED", settings + lazy, lock_timeout, lent) as session:
             yield session
             with self._committing(session.connection):
-                session.script(notify(self._ringer.due(session.rings), session.connection) + "COMMIT")
+                session.script(notify(self._notifier.due(session.to_notify), session.connection) + "COMMIT")
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._transaction("REPEATABLE READ READ ONLY", WAIT_FOR_LOCKS + SETTINGS, PATIENCE) as session:
+        with self._transaction("REPEATABLE READ READ ONLY", WAIT_FOR_LOCKS + SETTINGS, LOCK_TIMEOUT) as session:
             yield session
             session.script("COMMIT")
 
     @contextmanager
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> Iterator[Session]:
         # Every commit is synced: a claim that a restart of the server undid would leave its job with two owners.
         # The idle timeout frees the locks of a host that is cut off in mid-transaction.
         may_idle = LONG_IDLING if durable else BRIEF_IDLING
-        waits = f"SET LOCAL lock_timeout = {int(max(patience, 1.5) * 1000)}; "
+        waits = f"SET LOCAL lock_timeout = {int(max(lock_timeout, 1.5) * 1000)}; "
         waits += f"SET LOCAL idle_in_transaction_session_timeout = '{may_idle}s'; "
-        with self._writing(SETTINGS + waits, patience) as session:
+        with self._writing(SETTINGS + waits, lock_timeout) as session:
             session.may_idle = may_idle
             yield session
 
-    def end_abandoned(self, patience: float) -> None:
+    def end_abandoned(self, lock_timeout: float) -> None:
         # A role that may not end its own sessions must still renew its leases.
-        with self._session(patience) as session, suppress(StorageError):
+        with self._session(lock_timeout) as session, suppress(StorageError):
             session.script(END_ABANDONED)
 
     @contextmanager
-    def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
-        with self._writing("", patience, lent=True) as session:
+    def lend(self, lock_timeout: float = LOCK_TIMEOUT) -> Iterator[Session]:
+        with self._writing("", lock_timeout, lent=True) as session:
             connection, raised = session.connection, None
             factories = connection.row_factory, connection.cursor_factory
             try:
@@ -185,11 +187,11 @@ class PostgresDatabase(Served):
                 connection.row_factory, connection.cursor_factory = factories
 
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
-        connection = self._server.take(PATIENCE)
+        connection = self._server.take(LOCK_TIMEOUT)
         try:
             if self._server.options:  # Only a transaction can set them.
                 return None
-            bell = next(iter(self._ringer.due([bell_for(row)])), None)
+            bell = next(iter(self._notifier.due([queue_to_notify(row)])), None)
             values = (*_columns(row), row.get("park", 0), bell, self._lazy)
             return int(connection.enqueuer.execute(_ENQUEUE, values).fetchall()[0][0])
         except psycopg.Error as error:
@@ -202,8 +204,8 @@ class PostgresDatabase(Served):
     def sync(self) -> None:
         """Each commit has been synced already."""
 
-    def ring(self, queue: str) -> None:
-        with self._session(PATIENCE) as session:
+    def notify(self, queue: str) -> None:
+        with self._session(LOCK_TIMEOUT) as session:
             session.script(notify([queue], session.connection))
 
     def listen(self, queues: Sequence[str]) -> Listener:

@@ -13,13 +13,13 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import ConfigError, DatabaseBusy, StorageError
 from ..protocol import Settings
-from ..sql.database import PATIENCE
+from ..sql.database import LOCK_TIMEOUT
 from . import pooler
 from .schema import PostgresSchema
 from .session import Connection, OwnConnection, PostgresSession, translate
 
 MINIMUM_SERVER = 13
-WAIT_FOR_LOCKS = f"SET LOCAL lock_timeout = '{PATIENCE:g}s'; "
+WAIT_FOR_LOCKS = f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT:g}s'; "
 _MAX_IDLE = 4
 _CLOCK_CHECK = 10.0
 # Without these, a connection whose packets vanish would hang for a quarter of an hour.
@@ -162,7 +162,7 @@ class Server:
 
     def identified(self) -> Identity:
         if self.identity is None:
-            self.give_back(self.take(PATIENCE))
+            self.give_back(self.take(LOCK_TIMEOUT))
         assert self.identity is not None
         return self.identity
 
@@ -176,8 +176,8 @@ class Server:
         if due:
             tables.migrate()
 
-    def take(self, patience: float) -> OwnConnection:
-        idle, deadline = self._idle.setdefault(os.getpid(), []), time.monotonic() + patience
+    def take(self, lock_timeout: float) -> OwnConnection:
+        idle, deadline = self._idle.setdefault(os.getpid(), []), time.monotonic() + lock_timeout
         while True:
             try:
                 connection = idle.pop()
@@ -214,10 +214,10 @@ class Server:
             self._offset = offset
         return True
 
-    def now(self, patience: float) -> float:
+    def now(self, lock_timeout: float) -> float:
         while self._offset is None:
             self._offset_at = float("-inf")
-            self.give_back(self.take(patience))
+            self.give_back(self.take(lock_timeout))
         return _elapsed() + self._offset
 
     def close(self) -> None:

@@ -100,7 +100,7 @@ class PostgresSession:
     def __init__(self, connection: Connection, location: str, options: str = "") -> None:
         """`options` are statements that each transaction starts with."""
         self.connection, self._location, self._options = connection, location, options
-        self.rings: set[str] = set()
+        self.to_notify: set[str] = set()
         self._deferred = ""
         try:
             self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)

@@ -98,7 +98,7 @@ def add_pending(session: Session, ids: Sequence[int]) -> None:
 def wake_groups(session: Session, groups: Iterable[Sequence[str]]) -> None:
     """These groups, given as (queue, name), may be able to go on."""
     arrivals = [Arrival(queue, name) for queue, name in groups]
-    session.rings.update(arrival.queue for arrival in arrivals)
+    session.to_notify.update(arrival.queue for arrival in arrivals)
     arrive(session, arrivals)
 
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..protocol import Listener
-from .database import PATIENCE, Database, Session
-from .inserting import bell_for
+from .database import LOCK_TIMEOUT, Database, Session
+from .inserting import queue_to_notify
 
 
 class Borrowed(ABC):
@@ -21,13 +21,13 @@ class Borrowed(ABC):
     def read(self) -> AbstractContextManager[Session]: ...
 
     @abstractmethod
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]: ...
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> AbstractContextManager[Session]: ...
 
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
         if "park" in row:
             return None
         with self.write() as session:
-            session.rings.add(bell_for(row))
+            session.to_notify.add(queue_to_notify(row))
             same = dict(row)
             return session.insert_jobs(same, {"args": [same.pop("args")]})[0]
 
@@ -43,14 +43,14 @@ class Borrowed(ABC):
     def on(self, connection: Any) -> Database:
         return self._owner.on(connection)
 
-    def lend(self, patience: float = PATIENCE) -> AbstractContextManager[Session]:
-        return self._owner.lend(patience)
+    def lend(self, lock_timeout: float = LOCK_TIMEOUT) -> AbstractContextManager[Session]:
+        return self._owner.lend(lock_timeout)
 
     def sync(self) -> None:
         self._owner.sync()
 
-    def ring(self, queue: str) -> None:
-        self._owner.ring(queue)
+    def notify(self, queue: str) -> None:
+        self._owner.notify(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         return self._owner.listen(queues)

@@ -6,7 +6,7 @@ another transaction, so that no lock is held for long and none is awaited while 
 
 from collections import defaultdict
 
-from ..records import Claimed, Exchange, Request
+from ..records import Claimed, ClaimResult, Request
 from . import parking, placing
 from .admission import as_json, park_of
 from .candidates import Backlog, Found, Park, Refresh, Scan, Take
@@ -83,13 +83,13 @@ class Claim:
             admit=first,
         )
 
-    def make(self, session: Session, scan: Scan, found: Found | None, result: Exchange) -> None:
+    def make(self, session: Session, scan: Scan, found: Found | None, result: ClaimResult) -> None:
         """Act on what the transaction's first scan has found."""
         while found is not None and self._look(session, scan, found, result):
             scan = self.scan(scan.now, first=False)
             found = session.claims.record_and_read([], scan).found
 
-    def _look(self, session: Session, scan: Scan, found: Found, result: Exchange) -> bool:
+    def _look(self, session: Session, scan: Scan, found: Found, result: ClaimResult) -> bool:
         """Returns whether to look again in this transaction."""
         refuse_newer(found.version, self._location)
         self.again, self._cleared, self._looks = False, 0, self._looks + 1
@@ -147,7 +147,7 @@ class Claim:
         return {name for (name,) in session.rows(sql, met=as_json(met))}
 
     @staticmethod
-    def _too_early(session: Session, scan: Scan, found: Found, result: Exchange) -> set[int]:
+    def _too_early(session: Session, scan: Scan, found: Found, result: ClaimResult) -> set[int]:
         """The heads of ordered groups that an older job may yet be placed before."""
         heads = [job.id for backlog in found.backlogs for job in backlog.jobs if job.ordered]
         if not heads or (first := placing.oldest(session)) is None or first > max(heads):
@@ -163,14 +163,14 @@ class Claim:
         paused: set[str],
         early: set[int],
         ledger: Ledger,
-        result: Exchange,
+        result: ClaimResult,
     ) -> tuple[Line, list[str]]:
         """Set aside what cannot start. Returns the line of the rest, and the groups of the jobs that were parked."""
         request = self._request
         self._cleared += backlog.filled
         if backlog.busy:
             result.ask_again_at(scan.now + _BUSY_AGAIN)
-            session.rings.add(backlog.queue)
+            session.to_notify.add(backlog.queue)
         barred_parks = self._sift_parks(session, scan, backlog, paused, ledger, result) if backlog.parks else set()
         tasks = {job.task for job in backlog.jobs}
         barred = tasks if backlog.paused else {task for task in tasks if task in paused or task not in request.costs}
@@ -195,11 +195,11 @@ class Claim:
         if parks:
             parking.park(session, parks)
             self._cleared += sum(map(len, parks.values()))
-            session.rings.add(backlog.queue)  # Another worker may be able to run them.
+            session.to_notify.add(backlog.queue)  # Another worker may be able to run them.
         return Line(backlog, scan, aside, barred_parks), list(kept)
 
     def _sift_parks(
-        self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: Exchange
+        self, session: Session, scan: Scan, backlog: Backlog, paused: set[str], ledger: Ledger, result: ClaimResult
     ) -> set[int]:
         """Close, drop and rotate parks. Returns those that this claim must not take from."""
         request, queue, parks = self._request, backlog.queue, backlog.parks
@@ -225,7 +225,7 @@ class Claim:
             parking.send_to_back(session, queue, {p.id for p in parks} - barred, scan.now)
         return barred | self._ungathered([p for p in parks if p.id not in barred], scan.now, result)
 
-    def _ungathered(self, parks: list[Park], now: float, result: Exchange) -> set[int]:
+    def _ungathered(self, parks: list[Park], now: float, result: ClaimResult) -> set[int]:
         """The parks of the batch tasks whose batch is neither full nor due."""
         waiting = set()
         for task in {park.task for park in parks if park.oldest is not None}:
@@ -257,7 +257,13 @@ class Claim:
         return True
 
     def _take(
-        self, session: Session, scan: Scan, choice: Choice, refreshes: list[Refresh], ledger: Ledger, result: Exchange
+        self,
+        session: Session,
+        scan: Scan,
+        choice: Choice,
+        refreshes: list[Refresh],
+        ledger: Ledger,
+        result: ClaimResult,
     ) -> None:
         request, jobs = self._request, choice.jobs
         if large := {job.id: job for job in jobs if job.size}:
@@ -271,14 +277,14 @@ class Claim:
         )
         result.jobs = jobs
 
-    def _pass_on(self, session: Session, found: Found, lines: list[Line], choice: Choice, result: Exchange) -> None:
+    def _pass_on(self, session: Session, found: Found, lines: list[Line], choice: Choice, result: ClaimResult) -> None:
         """Wake others for whatever is left, and say where and how the next claim should look."""
         left = {line.backlog.queue for line in lines if line.cut or len(line.backlog.jobs) > len(line.taken)}
         left |= {line.backlog.queue for line in lines if line.backlog.edges}
         if found.next_queue is not None:
             left.add(found.next_queue)
         deep = {line.backlog.queue for line in lines if len(line.backlog.jobs) > self._request.limit or line.cut}
-        session.rings |= left if self._request.pass_on or not deep else set()
+        session.to_notify |= left if self._request.pass_on or not deep else set()
         result.more, result.emptied = bool(left) and not choice.filled, not left
         all_served = all(line.taken or not line.backlog.jobs for line in lines)
         result.next_queue = choice.next_queue or (found.next_queue if all_served else None)

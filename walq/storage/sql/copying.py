@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import starmap
 
 from ...errors import StorageError
-from . import admission, changing
+from . import admin, admission
 from .candidates import Arrival
 from .database import Database, Row, Served, Session
 
@@ -95,7 +95,7 @@ def _catch_up(source: Session, target: Session, now: float) -> None:
         "SELECT queue, group_name, park, task, rate_key, priority, job, group_limit FROM walq_admissions ORDER BY job"
     )
     admission.arrive(target, starmap(Arrival, arrivals))
-    changing.tell_late(target, changing.to_recheck(source, None), now)
+    admin.tell_late(target, admin.to_recheck(source, None), now)
 
 
 def _empty(session: Session) -> None:

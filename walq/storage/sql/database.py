@@ -7,7 +7,7 @@ that it does not speak:
     x IN EACH{ SELECT … }   membership of a correlated subquery, which must run once for each outer row
     INDEXED BY i            SQLite's plan hints, also NOT INDEXED
     FOR UPDATE              row locks, also FOR SHARE and SKIP LOCKED; nothing where one writer holds all
-    FOR UPDATE /* NO KEY */ a row lock that does not wait for `Guest.hold_parents`
+    FOR UPDATE /* NO KEY */ a row lock that does not wait for `CallerSession.hold_parents`
     greatest(a, b)          the larger value
     json_each(:list) AS x   a table of the texts in a JSON array, as x.value
 
@@ -23,7 +23,7 @@ from ...errors import DatabaseBusy
 from ..protocol import Listener, NewerSchema
 from .candidates import ClaimStatements
 
-PATIENCE = 5.0
+LOCK_TIMEOUT = 5.0
 """How long a producer or an operator waits for a busy database."""
 
 Row = tuple[Any, ...]
@@ -37,7 +37,7 @@ class Session(Protocol):
     """One connection, borrowed for a read or a transaction. Driver errors come out as StorageError."""
 
     connection: Any
-    rings: set[str]
+    to_notify: set[str]
     """Bells to ring once the transaction has committed."""
     remote: bool
 
@@ -70,7 +70,7 @@ class Session(Protocol):
         """A number above every id so far, and below every later one."""
 
 
-class Guest(ABC):
+class CallerSession(ABC):
     """A session in a caller's transaction, beside other writers. It may stay open for any time, on an old snapshot."""
 
     @abstractmethod
@@ -93,7 +93,7 @@ class Served(ABC):
         """`last_id`, once no open transaction has written a job. Raises DatabaseBusy if one stays open."""
 
     @abstractmethod
-    def end_abandoned(self, patience: float) -> None:
+    def end_abandoned(self, lock_timeout: float) -> None:
         """Roll back walq's own transactions whose process has gone silent, where the server would not by itself."""
 
 
@@ -112,10 +112,10 @@ class Database(Protocol):
     def read(self) -> AbstractContextManager[Session]:
         """Statements that see one snapshot."""
 
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> AbstractContextManager[Session]:
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> AbstractContextManager[Session]:
         """A transaction. One that is not `durable` becomes so at the next `sync`."""
 
-    def lend(self, patience: float = PATIENCE) -> AbstractContextManager[Session]:
+    def lend(self, lock_timeout: float = LOCK_TIMEOUT) -> AbstractContextManager[Session]:
         """A durable transaction whose connection a handler will use, and cannot commit by itself."""
 
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
@@ -127,7 +127,7 @@ class Database(Protocol):
 
     def sync(self) -> None: ...
 
-    def ring(self, queue: str) -> None: ...
+    def notify(self, queue: str) -> None: ...
 
     def listen(self, queues: Sequence[str]) -> Listener: ...
 

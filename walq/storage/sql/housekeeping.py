@@ -8,8 +8,8 @@ from ...errors import DatabaseBusy
 from ..protocol import AT_ONCE, Breach, DataRefused
 from ..records import State
 from ..refusals import write_apart
-from . import due, placing, rechecks, repair, tallies
-from .database import PATIENCE, Database, Deadlock, Row, Session
+from . import due, placing, rechecks, repair, run_stats
+from .database import LOCK_TIMEOUT, Database, Deadlock, Row, Session
 from .retention import Retention
 
 _LONGEST_BREAK = 0.05
@@ -58,7 +58,7 @@ class Housekeeping:
         seen: list[Row] = []
         moved_at = time.monotonic()
         with suppress(DatabaseBusy):
-            while time.monotonic() < moved_at + PATIENCE:
+            while time.monotonic() < moved_at + LOCK_TIMEOUT:
                 with self._db.read() as session:
                     untold = rechecks.listed(session)
                 if not rechecks.any_untold(untold):
@@ -92,10 +92,10 @@ class Housekeeping:
     def advance(self) -> float | None:
         with self._db.read() as session:
             times, untold = due.next_times(session), rechecks.listed(session)
-            logged = tallies.sum_log(session) if tallies.is_log_long(session) else None
+            logged = run_stats.sum_log(session) if run_stats.is_log_long(session) else None
         if logged:
             with self._piece() as session:
-                tallies.move_log(session, *logged)
+                run_stats.move_log(session, *logged)
         steps = [
             step
             for step, at in zip((self._release, self._expire), times, strict=True)

@@ -7,7 +7,7 @@ from ...errors import InvalidOption
 from ..protocol import KEEPER
 from ..records import FINISHED, Inserted, NewJob, Placement, State
 from . import admission, ordering, reading
-from .database import Guest, Session
+from .database import CallerSession, Session
 from .transitions import end_waiting, now_waiting, waiting_state
 
 LARGE = 1500
@@ -36,7 +36,7 @@ def placed(placement: Placement, now: float) -> dict[str, Any]:
     }
 
 
-def bell_for(row: Mapping[str, Any]) -> str:
+def queue_to_notify(row: Mapping[str, Any]) -> str:
     return str(row["queue"]) if row["state"] == "pending" else KEEPER
 
 
@@ -84,7 +84,7 @@ def _insert_rows(session: Session, jobs: Sequence[NewJob], now: float) -> Sequen
         rows = [placed(placement, now) for placement in placements]
         for name in rows[0]:
             column(name, lambda row, name=name: row[name], rows)  # type: ignore[misc]
-    session.rings.update(map(bell_for, rows))
+    session.to_notify.update(map(queue_to_notify, rows))
     each["args"] = args = [job.args for job in jobs]
     if max(map(len, args)) > LARGE:
         column("size", lambda text: len(text) if len(text) > LARGE else None, args)
@@ -97,7 +97,7 @@ def _insert_rows(session: Session, jobs: Sequence[NewJob], now: float) -> Sequen
         column("unique_while", lambda job: job.placement.unique_while if job.unique else None)
         column("unique_held", lambda job: int(job.unique is not None))
     if any(p.provisional for p in placements):
-        session.rings.add(KEEPER)  # The task may have been published just now.
+        session.to_notify.add(KEEPER)  # The task may have been published just now.
     if any(p.ordered or p.batch or p.provisional for p in placements):
         column("park", admission.first_park)
         column("ordered", lambda job: job.placement.ordered)
@@ -176,7 +176,7 @@ def replace(session: Session, job_id: int, job: NewJob, now: float) -> None:
 
 def _link(session: Session, children: Sequence[tuple[int, Placement]], now: float) -> None:
     wanted = list({parent for _, placement in children for parent in placement.after})
-    if isinstance(session, Guest):
+    if isinstance(session, CallerSession):
         states = session.hold_parents(wanted)
     else:
         states = dict(

@@ -86,7 +86,7 @@ def send_to_back(session: Session, queue: str, parks: Collection[int], now: floa
 
 def _reopen(session: Session, source: str, **parameters: object) -> None:
     rows = session.rows(f"SELECT queue, '', park, task, rate_key FROM {source}", **parameters)
-    session.rings.update(row[0] for row in rows)
+    session.to_notify.update(row[0] for row in rows)
     admission.arrive(session, starmap(Arrival, rows))
 
 

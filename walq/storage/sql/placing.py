@@ -6,8 +6,8 @@ from ..records import Failure, JobRecord, NewJob, State
 from . import admission, inserting, reading
 from .admission import HIDDEN, TO_PLACE, UNPLACED
 from .database import Session
-from .settling import record_errors
-from .tallies import Tallies
+from .outcomes import record_errors
+from .run_stats import RunCounter
 from .transitions import end_waiting, now_waiting, tell_dependents, waiting_state
 
 _STEP = 500
@@ -129,7 +129,7 @@ def _give_way(session: Session, job_id: int, job: NewJob, holder: int, now: floa
         now_waiting(session, session.rows("SELECT id, state, queue FROM walq_jobs WHERE id IN :twice", twice=twice))
     session.rows("SELECT 1 FROM walq_jobs WHERE id = :holder FOR SHARE", holder=holder)  # It must see them as it ends.
     if session.run(f"UPDATE walq_edges SET parent = :holder WHERE {later}", job=job_id, holder=holder):
-        tallies = Tallies(now)
+        tallies = RunCounter(now)
         tell_dependents(session, [holder], now, tallies)
         tallies.write(session)
     end_with_cause(

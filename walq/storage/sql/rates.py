@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.json import decode
 
-from ...units import Rate
+from ...base.units import Rate
 from ..protocol import CLOCK_SLACK
 from ..records import Claimed
 from . import parking

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..records import FINISHED
 from .database import Row, Session
-from .tallies import Tallies
+from .run_stats import RunCounter
 from .transitions import tell_some
 
 _AT_ONCE = 200
@@ -52,7 +52,7 @@ def tell_more(session: Session, rows: Sequence[Row], now: float) -> bool:
     alike = defaultdict(list)
     for parent, after in furthest.items():
         alike[after].append(parent)
-    tallies = Tallies(now)
+    tallies = RunCounter(now)
     # Those not yet begun, and the least advanced of the others, so that neither kind waits for the other to end.
     for after in sorted(alike)[: 2 if 0 in alike else 1]:
         taken = session.rows(

@@ -182,7 +182,7 @@ def mend(session: Session, damage: Damage) -> None:
     admission.add_pending(session, damage.unreachable)
     admission.wake_groups(session, damage.to_wake)
     admission.arrive(session, starmap(Arrival, damage.to_open))
-    session.rings.update(breach.queue for breach in damage.breaches)
+    session.to_notify.update(breach.queue for breach in damage.breaches)
     groups, parks = defaultdict(list), defaultdict(list)
     for queue, park, name in damage.empty_groups:
         groups[queue, park].append(name)

@@ -3,8 +3,8 @@
 import math
 
 from ..records import State
-from . import tallies
-from .changing import delete_locked
+from . import run_stats
+from .admin import delete_locked
 from .database import Session
 from .reading import in_state, queues_with
 from .transitions import STEP
@@ -36,7 +36,7 @@ class Retention:
     def search(self, session: Session, now: float) -> None:
         """Find some jobs that are too old or not among their queue's latest, and that none depends on."""
         if self._oldest and self._searched_at <= now < self._listed_at + _FORGET:
-            ended = tallies.read(session, self._searched_at // 60 * 60 - 60, 3600)
+            ended = run_stats.read(session, self._searched_at // 60 * 60 - 60, 3600)
             self._oldest |= {tally.queue: _AT_ONCE for tally in ended if tally.outcome == self._state}
         else:
             self._oldest, self._listed_at = dict.fromkeys(queues_with(session, self._state), _AT_ONCE), now

@@ -6,32 +6,32 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
+from ...base.units import Rate
 from ...errors import DatabaseBusy, LeaseLost, StorageError
-from ...units import Rate
 from .. import records as r
 from ..protocol import Breach, Listener, Storage
 from . import (
+    admin,
     admission,
-    changing,
-    firing,
     groups,
     inserting,
     notices,
+    outcomes,
     parking,
     placing,
     rates,
     reading,
     repair,
-    roster,
-    settling,
-    tallies,
+    run_stats,
+    schedules,
+    workers,
 )
 from .borrowed import Borrowed
 from .claiming import Claim, Memory
-from .database import PATIENCE, Database, Deadlock, Served, Session
+from .database import LOCK_TIMEOUT, Database, Deadlock, Served, Session
 from .housekeeping import Housekeeping
 from .migrating import refuse_if_newer
-from .settling import RUNNING
+from .outcomes import RUNNING
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class SqlStorage:
 
     def _change(self, change: Callable[[Session], T]) -> T:
         """Where writers run side by side, locking related jobs can deadlock. The loser goes again."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + LOCK_TIMEOUT
         while True:
             try:
                 with self._db.write() as session:
@@ -117,19 +117,19 @@ class SqlStorage:
     def retry(self, ids: Sequence[int]) -> int:
         while True:
             began = time.monotonic()
-            if (revived := self._change(lambda session: changing.retry(session, ids, self.now()))) is not None:
+            if (revived := self._change(lambda session: admin.retry(session, ids, self.now()))) is not None:
                 return revived
             self._housekeeping.begin_break(began)
             self._housekeeping.take_break()
 
     def cancel(self, ids: Sequence[int]) -> int:
-        return self._change_and_tell(lambda session: changing.cancel(session, ids, self.now()))
+        return self._change_and_tell(lambda session: admin.cancel(session, ids, self.now()))
 
     def reschedule(self, ids: Sequence[int], due: float) -> int:
-        return self._change(lambda session: changing.reschedule(session, ids, due, self.now()))
+        return self._change(lambda session: admin.reschedule(session, ids, due, self.now()))
 
     def delete(self, ids: Sequence[int], states: Sequence[r.State]) -> int:
-        return self._change_and_tell(lambda session: changing.delete(session, ids, states, self.now()))
+        return self._change_and_tell(lambda session: admin.delete(session, ids, states, self.now()))
 
     def set_paused(self, kind: str, name: str, paused: bool) -> None:
         with self._db.write() as session:
@@ -140,7 +140,7 @@ class SqlStorage:
             session.run(sql, kind=kind, name=name)
             if not paused and kind == "queue":
                 parking.reopen_queue(session, name)
-                session.rings.add(name)
+                session.to_notify.add(name)
             elif not paused:
                 parking.reopen_tasks(session, [name])
 
@@ -189,18 +189,18 @@ class SqlStorage:
         with self._db.read() as session:
             return reading.causes(session, limit)
 
-    def tallies(self, since: float, step: int) -> list[r.Tally]:
+    def run_stats(self, since: float, step: int) -> list[r.RunStats]:
         with self._db.read() as session:
-            return tallies.read(session, since, step)
+            return run_stats.read(session, since, step)
 
     def register(self, worker: r.WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
         with self._db.write(durable=False) as session:
             refuse_if_newer(session, self.location)
-            roster.register(session, worker, boot, tasks, self.now())
+            workers.register(session, worker, boot, tasks, self.now())
 
     def update_worker(self, worker: r.WorkerInfo) -> None:
         with self._db.write(durable=False) as session:
-            roster.update(session, worker)
+            workers.update(session, worker)
 
     def catalog(self) -> dict[str, str]:
         with self._db.read() as session:
@@ -213,15 +213,17 @@ class SqlStorage:
     def place(self, jobs: Mapping[int, r.NewJob | str]) -> int:
         return self._change(lambda session: placing.place(session, jobs, self.now()))
 
-    def exchange(self, worker: int, report: r.Report, request: r.Request | None, patience: float) -> r.Exchange:
-        result = r.Exchange(0.0)
+    def record_and_claim(
+        self, worker: int, report: r.Report, request: r.Request | None, lock_timeout: float
+    ) -> r.ClaimResult:
+        result = r.ClaimResult(0.0)
         claim = Claim(worker, request, self._memory, self.location) if request else None
         # Handing back refunds rates, after which a transaction may wait for nothing. So the claim comes apart.
         together = not (report.abandoned or (self.remote and any(o.started is None for o in report.outcomes)))
-        self._record_and_look(worker, report, claim if together else None, result, patience)
+        self._record_and_look(worker, report, claim if together else None, result, lock_timeout)
         while claim and claim.again:
             try:
-                self._record_and_look(worker, r.Report(), claim, result, patience)
+                self._record_and_look(worker, r.Report(), claim, result, lock_timeout)
             except StorageError as error:  # The report is stored, and the caller must learn that.
                 result.jobs, result.unfinished, result.error = [], True, error
                 result.ask_again_at(result.at)
@@ -229,26 +231,26 @@ class SqlStorage:
         return result
 
     def _record_and_look(
-        self, worker: int, report: r.Report, claim: Claim | None, result: r.Exchange, patience: float
+        self, worker: int, report: r.Report, claim: Claim | None, result: r.ClaimResult, lock_timeout: float
     ) -> None:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + lock_timeout
         while True:
             try:
-                with self._db.write(patience, durable=False) as session:
+                with self._db.write(lock_timeout, durable=False) as session:
                     now = result.at = self.now()
-                    ended, scan = tallies.Tallies(now), claim.scan(now) if claim else None
-                    unseen = settling.unseen(session, worker, report.abandoned) if report.abandoned else []
-                    if report.streaks and not scan:  # Before a refund, after which no lock may be awaited.
-                        settling.complete_and_read(session, report.streaks, None, now, ended)
-                    settled = settling.settle(session, [*report.outcomes, *unseen], now, ended)
+                    ended, scan = run_stats.RunCounter(now), claim.scan(now) if claim else None
+                    unseen = outcomes.unseen(session, worker, report.abandoned) if report.abandoned else []
+                    if report.completed and not scan:  # Before a refund, after which no lock may be awaited.
+                        outcomes.complete_and_read(session, report.completed, None, now, ended)
+                    settled = outcomes.settle(session, [*report.outcomes, *unseen], now, ended)
                     if report.unseen:
                         notices.add_failures(session, report.outcomes, settled, now)
-                    found = settling.complete_and_read(session, report.streaks, scan, now, ended) if scan else None
+                    found = outcomes.complete_and_read(session, report.completed, scan, now, ended) if scan else None
                     ended.write(session)
                     if claim and scan and found:
                         claim.make(session, scan, found, result)
                     else:  # Nobody here will take up the group slots that these jobs have freed.
-                        session.rings.update(streak.queue for streak in report.streaks)
+                        session.to_notify.update(streak.queue for streak in report.completed)
                 result.settled |= settled
                 return
             except Deadlock:
@@ -266,8 +268,8 @@ class SqlStorage:
             session.run(sql, id=job, token=token, progress=progress)
 
     @contextmanager
-    def transaction(self, job: int, token: int, patience: float = PATIENCE) -> Iterator[Any]:
-        with self._db.lend(patience) as session:
+    def transaction(self, job: int, token: int, lock_timeout: float = LOCK_TIMEOUT) -> Iterator[Any]:
+        with self._db.lend(lock_timeout) as session:
             yield session.connection
             sql = "UPDATE walq_jobs SET committed = 1 WHERE id = :id AND token = :token"
             if not session.run(sql, id=job, token=token):
@@ -277,12 +279,12 @@ class SqlStorage:
         with self._db.read() as session:
             return notices.exist(session)
 
-    def take_notices(self, tasks: Sequence[str], patience: float) -> list[r.Notice]:
-        with self._db.write(patience, durable=False) as session:
+    def take_notices(self, tasks: Sequence[str], lock_timeout: float) -> list[r.Notice]:
+        with self._db.write(lock_timeout, durable=False) as session:
             return notices.take(session, tasks, self.now())
 
-    def ring(self, queue: str) -> None:
-        self._db.ring(queue)
+    def notify(self, queue: str) -> None:
+        self._db.notify(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         return self._db.listen(queues)
@@ -290,20 +292,20 @@ class SqlStorage:
     def changed(self) -> bool:
         return self._db.changed()
 
-    def heartbeat(self, workers: Sequence[int], keeper_pid: int, patience: float, trouble: str = "") -> None:
+    def heartbeat(self, ids: Sequence[int], keeper_pid: int, lock_timeout: float, trouble: str = "") -> None:
         if isinstance(self._db, Served):
-            self._db.end_abandoned(patience)
-        with self._db.write(patience, durable=False) as session:
+            self._db.end_abandoned(lock_timeout)
+        with self._db.write(lock_timeout, durable=False) as session:
             refuse_if_newer(session, self.location)
-            roster.heartbeat(session, workers, keeper_pid, trouble, self.now())
+            workers.heartbeat(session, ids, keeper_pid, trouble, self.now())
 
     def workers(self) -> list[r.WorkerRecord]:
         with self._db.read() as session:
-            return roster.workers(session)
+            return workers.workers(session)
 
     def held(self, worker: int) -> list[r.Held]:
         with self._db.read() as session:
-            return roster.held(session, worker)
+            return workers.held(session, worker)
 
     def beats(self) -> dict[int, tuple[int, float, int]]:
         with self._db.read() as session:
@@ -318,7 +320,7 @@ class SqlStorage:
         self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
     ) -> dict[int, r.State] | None:
         with self._db.write(durable=False) as session:
-            settled = roster.evict(session, worker, beat, outcomes, lost, self.now())
+            settled = workers.evict(session, worker, beat, outcomes, lost, self.now())
         if settled is not None:
             self.sync()
         return settled
@@ -338,24 +340,24 @@ class SqlStorage:
 
     def compact(self) -> None:
         with self._db.read() as session:
-            logged = tallies.sum_log(session)
+            logged = run_stats.sum_log(session)
         with self._db.write(durable=False) as session:
-            tallies.move_log(session, *logged)
-            tallies.compact(session, self.now())
+            run_stats.move_log(session, *logged)
+            run_stats.compact(session, self.now())
         with self._db.write(durable=False) as session:
             rates.compact(session, self.now())
 
     def schedules(self) -> list[r.ScheduleRecord]:
         with self._db.read() as session:
-            return firing.schedules(session)
+            return schedules.schedules(session)
 
     def due_schedules(self, after: float) -> tuple[list[r.ScheduleRecord], float | None]:
         with self._db.read() as session:
-            return firing.due(session, after, self.now())
+            return schedules.due(session, after, self.now())
 
     def save_schedule(self, schedule: r.ScheduleRecord, boot: float) -> None:
         with self._db.write() as session:
-            firing.save(session, schedule, boot, self.now())
+            schedules.save(session, schedule, boot, self.now())
 
     def delete_schedule(self, name: str) -> bool:
         with self._db.write() as session:
@@ -363,4 +365,4 @@ class SqlStorage:
 
     def fire(self, seen: r.ScheduleRecord, next_at: float, jobs: Sequence[r.NewJob], skipped: int) -> r.Inserted | None:
         with self._db.write() as session:
-            return firing.fire(session, seen, next_at, jobs, skipped, self.now())
+            return schedules.fire(session, seen, next_at, jobs, skipped, self.now())

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from ..protocol import KEEPER
 from ..records import FINISHED, State
 from . import admission, notices
-from .database import Guest, Row, Session
-from .tallies import Tallies
+from .database import CallerSession, Row, Session
+from .run_stats import RunCounter
 
 STEP = 1000
 """The most jobs that one piece of housekeeping touches, and the most dependents that are told at once."""
@@ -31,14 +31,14 @@ def waiting_state(due: str) -> str:
 
 def now_waiting(session: Session, jobs: Sequence[Row]) -> None:
     """Announce jobs, given as (id, state, queue), that may have become pending or scheduled."""
-    session.rings.update(queue if state == "pending" else KEEPER for _, state, queue in jobs if state != "blocked")
+    session.to_notify.update(queue if state == "pending" else KEEPER for _, state, queue in jobs if state != "blocked")
     if pending := [job_id for job_id, state, _ in jobs if state == "pending"]:
         admission.add_pending(session, pending)
 
 
 def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) -> bool:
     """Cancel or expire jobs, whose rows the caller has locked. Returns whether dependents are left to tell."""
-    tallies = Tallies(now)
+    tallies = RunCounter(now)
     _end(session, ids, state, now, tallies)
     if state != State.CANCELLED:
         notices.add(session, ids, now)
@@ -47,7 +47,7 @@ def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) 
     return left
 
 
-def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies: Tallies) -> None:
+def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies: RunCounter) -> None:
     ended = session.rows(
         f"""UPDATE walq_jobs SET state = '{state}', finished_at = :now, {KEY_IF_KEPT}
         WHERE id IN :ids RETURNING queue, task, group_name, ordered""",
@@ -60,14 +60,14 @@ def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies
 
 
 def _may_have_dependents(session: Session, parents: Sequence[int]) -> bool:
-    if isinstance(session, Guest):
+    if isinstance(session, CallerSession):
         session.require_dependents(parents)
     sql = "SELECT 1 FROM walq_edges WHERE parent BETWEEN :low AND :high LIMIT 1"
     return bool(session.rows(sql, low=min(parents), high=max(parents)))
 
 
 def tell_dependents(
-    session: Session, parents: Sequence[int], now: float, tallies: Tallies, deleting: bool = False
+    session: Session, parents: Sequence[int], now: float, tallies: RunCounter, deleting: bool = False
 ) -> bool:
     """Unblock or cancel the dependents of those parents that have finished, or of all if they are going.
 
@@ -80,7 +80,7 @@ def tell_dependents(
 
 
 def tell_some(
-    session: Session, parents: Sequence[int], after: int, gone: Mapping[int, str], now: float, tallies: Tallies
+    session: Session, parents: Sequence[int], after: int, gone: Mapping[int, str], now: float, tallies: RunCounter
 ) -> bool:
     """Go on from the dependent `after`. `gone` has the last state of each parent that is deleted."""
     room, left = STEP, []
@@ -115,7 +115,7 @@ def list_untold(session: Session, rows: Sequence[Row]) -> None:
     """Each row has a parent, the last dependent that was told, and the parent's last state if it is deleted."""
     if rows:
         session.many("INSERT INTO walq_rechecks (parent, after_child, last_state) VALUES (?, ?, ?)", rows)
-        session.rings.add(KEEPER)
+        session.to_notify.add(KEEPER)
 
 
 def _with_dependents(session: Session, jobs: Sequence[int]) -> list[int]:
@@ -125,7 +125,9 @@ def _with_dependents(session: Session, jobs: Sequence[int]) -> list[int]:
     return [job for (job,) in session.rows(sql, ids=admission.as_json(jobs))] if jobs else []
 
 
-def _tell(session: Session, edges: Sequence[Row], gone: Mapping[int, str], now: float, tallies: Tallies) -> list[int]:
+def _tell(
+    session: Session, edges: Sequence[Row], gone: Mapping[int, str], now: float, tallies: RunCounter
+) -> list[int]:
     """Returns the dependents that were cancelled."""
     met, doomed = [], set()
     for parent, child, any_end, is_open, present_state in edges:

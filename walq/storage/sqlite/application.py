@@ -23,7 +23,7 @@ from .wal import SHARED_PAGES, Wal, can_lose_commits
 _LOOK_AGAIN = 0.05
 _HELD_UP = 0.2
 """The pause after a checkpoint that a reader cut short."""
-_PATIENCE = 1.0
+_LOCK_TIMEOUT = 1.0
 _FUNCTION = "walq_connection"
 
 
@@ -117,7 +117,7 @@ def _is_locked(connection: sqlite3.Connection) -> bool:
 def _checkpoint(path: str, wal: Wal) -> bool:
     """Whether the log was copied whole."""
     return _with_pool(
-        path, lambda pool: pool.run(lambda guard: pool.run(partial(wal.copy_locked, guard, patience=_PATIENCE)))
+        path, lambda pool: pool.run(lambda guard: pool.run(partial(wal.copy_locked, guard, lock_timeout=_LOCK_TIMEOUT)))
     )
 
 

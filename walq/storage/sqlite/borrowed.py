@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import InvalidOption, StorageError
 from ..sql.borrowed import Borrowed
-from ..sql.database import PATIENCE, VERSION, Database, Session
+from ..sql.database import LOCK_TIMEOUT, VERSION, Database, Session
 from ..sql.migrating import blame_version, outdated
 from . import room, schema
 from .application import adopt, file_of
@@ -54,7 +54,7 @@ class BorrowedDatabase(Borrowed):
             self._connection.text_factory = factory
 
     @contextmanager
-    def write(self, patience: float = PATIENCE, durable: bool = True) -> Iterator[Session]:
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> Iterator[Session]:
         connection = self._connection
         with self.read() as session:
             autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
@@ -75,8 +75,8 @@ class BorrowedDatabase(Borrowed):
                 self._undo(cause)
                 raise
         # Before the commit, but a worker that hears it waits for the write lock, and so sees the commit.
-        for queue in session.rings:
-            self.ring(queue)
+        for queue in session.to_notify:
+            self.notify(queue)
 
     def _take_lock(self, session: Session) -> None:
         """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use.

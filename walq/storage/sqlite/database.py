@@ -15,20 +15,20 @@ from typing import Any
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
-from ..sql.database import PATIENCE, Database, Session
-from ..sql.inserting import bell_for
+from ..sql.database import LOCK_TIMEOUT, Database, Session
+from ..sql.inserting import queue_to_notify
 from ..sql.migrating import blame_version
 from . import room
 from .backup import new_file
 from .borrowed import BorrowedDatabase
 from .files import Files
 from .listening import Bells
-from .patience import patiently
+from .lock_timeout import execute_waiting
 from .pool import Pool
 from .session import SqliteSession, cannot_open, error_code, insert_one, translate
 
 _EAGER = 1.0
-"""A caller with this much patience gives up after it. Workers have less, and simply come back."""
+"""A caller with this much lock_timeout gives up after it. Workers have less, and simply come back."""
 _LOOK_AT_DISK = 32
 """Single jobs, which are small, between two looks at the free space."""
 
@@ -104,14 +104,16 @@ class SqliteDatabase:
             time.sleep(seconds)
         self._require_in_place()
 
-    def _execute(self, connection: sqlite3.Connection, sql: str, patience: float = PATIENCE) -> sqlite3.Cursor:
+    def _execute(self, connection: sqlite3.Connection, sql: str, lock_timeout: float = LOCK_TIMEOUT) -> sqlite3.Cursor:
         try:
-            return patiently(connection, sql, (), patience, partial(self._await_unlock, eager=patience >= _EAGER))
+            return execute_waiting(
+                connection, sql, (), lock_timeout, partial(self._await_unlock, eager=lock_timeout >= _EAGER)
+            )
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
 
     @contextmanager
-    def write(self, patience: float = PATIENCE, durable: bool = True, lent: bool = False) -> Iterator[Session]:
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True, lent: bool = False) -> Iterator[Session]:
         loan = object()
         try:
             connection = self._take_to_write(loan)
@@ -120,7 +122,7 @@ class SqliteDatabase:
                 self._checkpoint_if_due(connection, rows)
             if low := self._is_low_on_room():
                 self._keep_log_short(connection)
-            self._execute(connection, "BEGIN IMMEDIATE", patience)
+            self._execute(connection, "BEGIN IMMEDIATE", lock_timeout)
             session, changes = SqliteSession(connection, self.location), connection.total_changes
             try:
                 pages = room.pages_in_use(session) if low else 0
@@ -136,8 +138,8 @@ class SqliteDatabase:
             self._commit(connection, "COMMIT", ())
             bell = self._bells.current
             bell.unlocked()
-            for queue in session.rings:
-                bell.ring(queue)
+            for queue in session.to_notify:
+                bell.notify(queue)
             self._checkpoint_if_due(connection, connection.total_changes - changes, may_wait=not durable)
             if durable:
                 self._sync()
@@ -147,8 +149,8 @@ class SqliteDatabase:
             raise
 
     @contextmanager
-    def lend(self, patience: float = PATIENCE) -> Iterator[Session]:
-        with self.write(patience, lent=True) as session:
+    def lend(self, lock_timeout: float = LOCK_TIMEOUT) -> Iterator[Session]:
+        with self.write(lock_timeout, lent=True) as session:
             connection = session.connection
             try:
                 connection.set_authorizer(_refuse_commit)
@@ -188,7 +190,7 @@ class SqliteDatabase:
             raise
         if not inserted.rowcount:
             return None
-        self._bells.current.ring(bell_for(row))
+        self._bells.current.notify(queue_to_notify(row))
         self._checkpoint_if_due(connection, 1)
         self._sync()
         return inserted.lastrowid
@@ -204,7 +206,7 @@ class SqliteDatabase:
 
     def _commit(self, connection: sqlite3.Connection, sql: str, values: Sequence[Any]) -> sqlite3.Cursor:
         try:
-            return patiently(connection, sql, values, PATIENCE, self._await_unlock)
+            return execute_waiting(connection, sql, values, LOCK_TIMEOUT, self._await_unlock)
         except sqlite3.Error as error:
             if error_code(error) == sqlite3.SQLITE_IOERR and error.sqlite_errorcode != sqlite3.SQLITE_IOERR_WRITE:
                 raise CommitUnknown(f"{self.location}: {error}; the write may or may not be stored") from error
@@ -242,7 +244,7 @@ class SqliteDatabase:
         """So that the log neither takes the last free space, nor holds more new pages than would fit there."""
         if (wal := self._files.wal) and wal.holds(max(room.free_bytes(wal.file.fileno()) - room.RESERVE, 0) // 4):
             with suppress(sqlite3.Error, StorageError, OSError):
-                self._checkpoint(connection, partial(wal.copy_locked, patience=0.05))
+                self._checkpoint(connection, partial(wal.copy_locked, lock_timeout=0.05))
 
     def _sync(self) -> None:
         if self._files.own_sync and (wal := self._files.wal):
@@ -254,8 +256,8 @@ class SqliteDatabase:
     def sync(self) -> None:
         self._pool.run(lambda _: self._sync())
 
-    def ring(self, queue: str) -> None:
-        self._bells.current.ring(queue)
+    def notify(self, queue: str) -> None:
+        self._bells.current.notify(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         self.connect()

@@ -6,12 +6,12 @@ import sys
 import time
 from contextlib import suppress
 
+from ...base import alerts
 from ...errors import StorageError
-from .. import alerts
 from ..protocol import Settings
-from ..sql.database import PATIENCE
+from ..sql.database import LOCK_TIMEOUT
 from . import place, room, schema
-from .patience import patiently, pause
+from .lock_timeout import execute_waiting, pause
 from .session import SqliteSession, cannot_open, translate
 from .wal import Wal, size_to_keep
 
@@ -23,7 +23,7 @@ def _save_log(connection: sqlite3.Connection) -> bool:
     connection.execute("PRAGMA busy_timeout = 1000")
     began = time.monotonic()
     while connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()[0][0]:
-        if (waited := time.monotonic() - began) > PATIENCE / 2:
+        if (waited := time.monotonic() - began) > LOCK_TIMEOUT / 2:
             return False
         time.sleep(pause(waited))
     return True
@@ -84,7 +84,7 @@ class Files:
         return sqlite3.connect(
             f"file:{self.path}?vfs=memdb" if self.memory else self.path,
             uri=self.memory,
-            timeout=PATIENCE,
+            timeout=LOCK_TIMEOUT,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=256,
@@ -120,7 +120,7 @@ class Files:
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA page_size = {_PAGE_SIZE}")
-        if patiently(connection, "PRAGMA journal_mode = WAL", (), PATIENCE).fetchall() != [("wal",)]:
+        if execute_waiting(connection, "PRAGMA journal_mode = WAL", (), LOCK_TIMEOUT).fetchall() != [("wal",)]:
             raise StorageError(f"{self.path} cannot use SQLite's WAL mode; put it on an ordinary local disk")
         ((self._page_size,),) = connection.execute("PRAGMA page_size").fetchall()
         full = self._settings.durability == "full" and not self.own_sync

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ... import machine
+from ...base import machine
 
 _WRITE_LOCK = "120"
 """The byte of the -shm file that a writer locks, from SQLite's WAL format."""

@@ -16,8 +16,8 @@ from contextlib import closing, contextmanager, suppress
 from urllib.parse import quote
 
 from ...errors import DatabaseBusy
-from ..sql.database import PATIENCE
-from .patience import pause
+from ..sql.database import LOCK_TIMEOUT
+from .lock_timeout import pause
 from .session import error_code
 
 ENDINGS = ("", "-wal", "-shm")
@@ -113,7 +113,7 @@ def make_safe_to_open(path: str) -> None:
         except sqlite3.Error as error:
             if error_code(error) != sqlite3.SQLITE_BUSY:
                 return  # The real connection will say what is wrong.
-            if (waited := time.monotonic() - began) > PATIENCE:
+            if (waited := time.monotonic() - began) > LOCK_TIMEOUT:
                 raise DatabaseBusy(
                     f"{path} stayed locked by another connection. If its -wal or -shm file was deleted, "
                     "restart the programs that still have it open"

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 
 from ...errors import StorageError
 from ..protocol import OlderSchema
-from ..sql.database import PATIENCE
+from ..sql.database import LOCK_TIMEOUT
 from ..sql.migrating import Schema
-from .patience import patiently
+from .lock_timeout import execute_waiting
 from .session import cannot_open, translate
 from .sharing import share
 
@@ -71,7 +71,7 @@ class SqliteSchema(Schema):
     def _transaction(self) -> Iterator[None]:
         """After a failure the caller closes the connection, which rolls back."""
         try:
-            patiently(self.session.connection, "BEGIN IMMEDIATE", (), PATIENCE)
+            execute_waiting(self.session.connection, "BEGIN IMMEDIATE", (), LOCK_TIMEOUT)
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
         yield

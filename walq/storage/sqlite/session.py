@@ -100,12 +100,12 @@ def _insert_many(same: tuple[str, ...], each: tuple[str, ...], rows: int) -> str
 
 
 class SqliteSession:
-    __slots__ = ("_cursor", "_location", "connection", "rings")
+    __slots__ = ("_cursor", "_location", "connection", "to_notify")
     remote = False
 
     def __init__(self, connection: sqlite3.Connection, location: str) -> None:
         self.connection, self._location = connection, location
-        self.rings: set[str] = set()
+        self.to_notify: set[str] = set()
         self._cursor = sqlite3.Cursor(connection)
 
     @property

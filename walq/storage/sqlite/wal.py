@@ -10,7 +10,7 @@ import os
 import sqlite3
 import time
 
-from .patience import patiently
+from .lock_timeout import execute_waiting
 
 SHARED_PAGES = 800
 """An application's own connections checkpoint by themselves at 1,000 pages, so a log that they write stays shorter."""
@@ -118,10 +118,10 @@ class Wal:
         self.copy_locked(guard, copier, self._limit)
 
     def copy_locked(
-        self, guard: sqlite3.Connection, copier: sqlite3.Connection, limit: int = 0, patience: float = 0.001
+        self, guard: sqlite3.Connection, copier: sqlite3.Connection, limit: int = 0, lock_timeout: float = 0.001
     ) -> bool:
         """Take the write lock, and keep it. Returns whether the log is within `limit` pages, or copied whole."""
-        patiently(guard, "BEGIN IMMEDIATE", (), patience)
+        execute_waiting(guard, "BEGIN IMMEDIATE", (), lock_timeout)
         for _ in range(3):
             if not self.is_over(limit):
                 return True

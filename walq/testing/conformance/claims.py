@@ -6,7 +6,7 @@ import pytest
 
 from ...options import UNLIMITED
 from ...storage.records import Batch, Failure, Outcome, Report, State, WorkerInfo
-from .rig import PATIENCE, START, WORKER, Rig, job
+from .rig import START, TIMEOUT, WORKER, Rig, job
 
 SIZES = pytest.mark.parametrize("limit", [1, 3, 50])
 
@@ -171,7 +171,7 @@ class ClaimChecks:
     def test_an_abandoned_claim_is_handed_back(self, rig: Rig) -> None:
         lost, kept = rig.add_many(2)
         rig.claim(), rig.claim()
-        rig.storage.exchange(WORKER, Report(abandoned=[rig.tokens[lost]]), None, PATIENCE)
+        rig.storage.record_and_claim(WORKER, Report(abandoned=[rig.tokens[lost]]), None, TIMEOUT)
         assert rig.states(lost, kept) == ["pending", "running"]
 
     @pytest.mark.parametrize("since", ["handed back", "claimed again", "failed"])
@@ -185,10 +185,10 @@ class ClaimChecks:
         rig.report(*(rig.outcome(i, State.FAILED if since == "failed" else State.PENDING) for i in ids))
         if since == "claimed again":
             assert rig.claim(5) == ids
-        before = rig.storage.get(ids), rig.storage.counts(), rig.storage.tallies(0, 60)
-        assert rig.storage.exchange(WORKER, Report(streaks, outcomes, [token]), None, PATIENCE).settled == {}
+        before = rig.storage.get(ids), rig.storage.counts(), rig.storage.run_stats(0, 60)
+        assert rig.storage.record_and_claim(WORKER, Report(streaks, outcomes, [token]), None, TIMEOUT).settled == {}
         rig.storage.set_progress(ids[0], token, "[1]")
-        assert (rig.storage.get(ids), rig.storage.counts(), rig.storage.tallies(0, 60)) == before
+        assert (rig.storage.get(ids), rig.storage.counts(), rig.storage.run_stats(0, 60)) == before
 
     def test_progress_is_shown(self, rig: Rig) -> None:
         job_id = rig.add()

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import TypeVar
 
+from ...base.units import Rate
 from ...storage.records import ScheduleRecord, WorkerInfo
-from ...units import Rate
-from .rig import PATIENCE, START, Rig, job
+from .rig import START, TIMEOUT, Rig, job
 
 THREADS = 6
 T = TypeVar("T")
@@ -20,7 +20,7 @@ def _race(rig: Rig, work: Callable[[int], T]) -> list[T]:
     workers, barrier = range(100, 100 + THREADS), threading.Barrier(THREADS)
 
     def run(worker: int) -> T:
-        barrier.wait(PATIENCE)
+        barrier.wait(TIMEOUT)
         return work(worker)
 
     for worker in workers:
@@ -73,7 +73,7 @@ class ConcurrencyChecks:
         before = rig.add()
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
         child.start()
-        child.join(PATIENCE)
+        child.join(TIMEOUT)
         assert child.exitcode == 0
         after = rig.add()
         assert rig.drain() == [before, after]

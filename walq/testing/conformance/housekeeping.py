@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from ...errors import InvalidOption
-from ...storage.records import DURATIONS, FINISHED, Outcome, ScheduleRecord, State, Tally
+from ...storage.records import DURATIONS, FINISHED, Outcome, RunStats, ScheduleRecord, State
 from .rig import START, WORKER, Rig, job
 
 SCHEDULE = ScheduleRecord("nightly", '{"every":60}', '{"task":"a"}', START + 60, declared=True)
@@ -19,7 +19,7 @@ def _prune(rig: Rig, state: State, age: float | None, count: int | None) -> None
 
 def _runs(rig: Rig) -> Counter[str]:
     runs: Counter[str] = Counter()
-    for tally in rig.storage.tallies(0, 3600):
+    for tally in rig.storage.run_stats(0, 3600):
         runs[tally.outcome] += tally.runs
     return runs
 
@@ -180,10 +180,10 @@ class HousekeepingChecks:
             rig.clock.now += 5
             rig.report(rig.outcome(job_id, State.COMPLETED, started=rig.clock.now - 2))
             rig.clock.now += 55
-        one = Tally(int(START), "q", "a", "completed", DURATIONS.index(2.5), 1, 2.0, 3.0)
-        assert rig.storage.tallies(START, 60) == [one, replace(one, at=one.at + 60)]
-        assert rig.storage.tallies(START + 60, 60) == [replace(one, at=one.at + 60)]
-        assert rig.storage.tallies(START, 3600) == [replace(one, runs=2, ran=4.0, waited=6.0)]
+        one = RunStats(int(START), "q", "a", "completed", DURATIONS.index(2.5), 1, 2.0, 3.0)
+        assert rig.storage.run_stats(START, 60) == [one, replace(one, at=one.at + 60)]
+        assert rig.storage.run_stats(START + 60, 60) == [replace(one, at=one.at + 60)]
+        assert rig.storage.run_stats(START, 3600) == [replace(one, runs=2, ran=4.0, waited=6.0)]
 
     def test_only_a_changed_rule_moves_the_next_time(self, rig: Rig) -> None:
         rig.storage.save_schedule(SCHEDULE, START)

@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 
+from ...base.units import Rate
 from ...options import UNLIMITED
 from ...storage.records import WAITING, Batch, GroupRecord, Report, State
-from ...units import Rate
 from .rig import START, Rig, job
 
 RATES = {"a": (Rate(3, 10.0), "shared")}

@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 
+from ...base.units import Rate
 from ...errors import InvalidOption
 from ...storage.records import (
     FINISHED,
@@ -15,7 +16,6 @@ from ...storage.records import (
     State,
     WorkerInfo,
 )
-from ...units import Rate
 from .rig import START, WORKER, Rig, job
 from .unique import DEBOUNCED
 

@@ -141,7 +141,7 @@ class ParentChecks:
         rig.add(after=(last,), after_any=True)
         assert (rig.storage.cancel(parents) if how == "cancel" else rig.storage.delete(parents, WAITING)) == 300
         assert _counts(rig) == {"cancelled": 3120 + 300 * (how == "cancel"), "pending": 1}
-        assert sum(tally.runs for tally in rig.storage.tallies(0, 3600)) == _counts(rig)["cancelled"]
+        assert sum(tally.runs for tally in rig.storage.run_stats(0, 3600)) == _counts(rig)["cancelled"]
 
     def test_dependents_of_many_parents_are_each_freed_once(self, rig: Rig) -> None:
         *parents, last = rig.add_many(4)

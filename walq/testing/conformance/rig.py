@@ -7,7 +7,8 @@ from typing import Any
 
 from ...storage import Storage
 from ...storage.records import (
-    Exchange,
+    ClaimResult,
+    CompletedJobs,
     Failure,
     JobRecord,
     NewJob,
@@ -16,14 +17,13 @@ from ...storage.records import (
     Report,
     Request,
     State,
-    Streak,
     WorkerInfo,
 )
 
 START = 1_800_000_000.0
 """On the hour, so that tally periods begin with the test."""
 WORKER = 1
-PATIENCE = 30.0
+TIMEOUT = 30.0
 TASKS = ("a", "b")
 """What a claim can run unless it says otherwise."""
 PUBLISHED = (*TASKS, "c")
@@ -74,30 +74,30 @@ class Rig:
         while (more_at := self.storage.advance()) is not None and more_at <= self.clock.now:
             pass
 
-    def ask(self, limit: int = 1, worker: int = WORKER, report: Report | None = None, **fields: Any) -> Exchange:
+    def ask(self, limit: int = 1, worker: int = WORKER, report: Report | None = None, **fields: Any) -> ClaimResult:
         """Claim as a worker that can start `limit` jobs at once, unless the request's `fields` say otherwise."""
         fields = {"costs": dict.fromkeys(TASKS, 0.0), "width": limit, **fields}
         request = Request(next(self._next_token), limit=limit, **fields)
-        result = self.storage.exchange(worker, report or Report(), request, PATIENCE)
+        result = self.storage.record_and_claim(worker, report or Report(), request, TIMEOUT)
         self.tokens.update({claimed.id: request.token for claimed in result.jobs})
         return result
 
     def claim(self, limit: int = 1, **fields: Any) -> list[int]:
         return [claimed.id for claimed in self.ask(limit, **fields).jobs]
 
-    def report(self, *ends: Outcome | Streak) -> dict[int, State]:
-        streaks = [end for end in ends if isinstance(end, Streak)]
+    def report(self, *ends: Outcome | CompletedJobs) -> dict[int, State]:
+        streaks = [end for end in ends if isinstance(end, CompletedJobs)]
         outcomes = [end for end in ends if isinstance(end, Outcome)]
-        return self.storage.exchange(WORKER, Report(streaks, outcomes), None, PATIENCE).settled
+        return self.storage.record_and_claim(WORKER, Report(streaks, outcomes), None, TIMEOUT).settled
 
     def outcome(self, job_id: int, state: State, **fields: Any) -> Outcome:
         """The end of an attempt that began and ended just now."""
         fields = {"started": self.clock.now, "finished": self.clock.now, "attempted": True} | fields
         return Outcome(job_id, self.tokens[job_id], state, **fields)
 
-    def streak(self, ids: Sequence[int], results: dict[int, str] | None = None) -> Streak:
+    def streak(self, ids: Sequence[int], results: dict[int, str] | None = None) -> CompletedJobs:
         first, now = self.get(ids[0]), self.clock.now
-        return Streak(self.tokens[first.id], first.queue, first.task, now, now, list(ids), results or {})
+        return CompletedJobs(self.tokens[first.id], first.queue, first.task, now, now, list(ids), results or {})
 
     def complete(self, *ids: int) -> None:
         self.report(*(self.streak([job_id]) for job_id in ids))
@@ -131,6 +131,6 @@ class Rig:
             if not (answer.jobs or answer.unfinished):
                 return order
             ends = [self.streak([claimed.id]) for claimed in answer.jobs]
-            self.storage.exchange(fields.get("worker", WORKER), Report(ends), None, PATIENCE)
+            self.storage.record_and_claim(fields.get("worker", WORKER), Report(ends), None, TIMEOUT)
             order += [claimed.id for claimed in answer.jobs]
         raise AssertionError(f"there was no end after {_MOST_CLAIMS} claims")

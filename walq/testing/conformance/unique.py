@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from ...storage.records import FINISHED, WAITING, Report, State, WorkerInfo
-from .rig import PATIENCE, START, WORKER, Rig, job
+from .rig import START, TIMEOUT, WORKER, Rig, job
 
 DEBOUNCED: dict[str, Any] = {"unique": "u", "unique_while": "waiting", "debounce": True}
 
@@ -85,7 +85,7 @@ class UniqueChecks:
             case "handed back":
                 rig.hand_back(first)
             case "abandoned":
-                rig.storage.exchange(WORKER, Report(abandoned=[rig.tokens[first]]), None, PATIENCE)
+                rig.storage.record_and_claim(WORKER, Report(abandoned=[rig.tokens[first]]), None, TIMEOUT)
             case "evicted":
                 rig.storage.evict(WORKER, None, [], True)
                 rig.storage.register(WorkerInfo(WORKER, lease=30), START, {})

@@ -11,7 +11,7 @@ from ...errors import LeaseLost
 from ...storage import KEEPER, Listener
 from ...storage.protocol import QUIET
 from ...storage.records import Failure, Held, Notice, State, WorkerInfo, WorkerRecord
-from .rig import PATIENCE, START, WORKER, Rig, job
+from .rig import START, TIMEOUT, WORKER, Rig, job
 
 
 def _record(rig: Rig, worker: int = WORKER) -> WorkerRecord:
@@ -21,7 +21,7 @@ def _record(rig: Rig, worker: int = WORKER) -> WorkerRecord:
 
 def _hears(listener: Listener) -> bool:
     """The descriptor may first become readable for another bell's ring."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while (left := deadline - time.monotonic()) > 0 and select.select([listener], [], [], left)[0]:
         if listener.clear():
             return True
@@ -42,7 +42,7 @@ class WorkerChecks:
         rig.storage.register(WorkerInfo(2, 5.0), START, {})
         first, bystander = _record(rig), _record(rig, 2)
         rig.clock.now += 1
-        rig.storage.heartbeat([WORKER, 99], 1234, PATIENCE)
+        rig.storage.heartbeat([WORKER, 99], 1234, TIMEOUT)
         second = _record(rig)
         rig.clock.now += 1
         rig.add(), rig.claim()
@@ -53,7 +53,7 @@ class WorkerChecks:
 
     def test_a_heartbeat_replaces_the_trouble(self, rig: Rig) -> None:
         for trouble in ("one\ntwo", ""):
-            rig.storage.heartbeat([WORKER], 1234, PATIENCE, trouble)
+            rig.storage.heartbeat([WORKER], 1234, TIMEOUT, trouble)
             assert _record(rig).trouble == trouble
 
     def test_how_strongly_a_job_is_suspected_is_kept(self, rig: Rig) -> None:
@@ -92,7 +92,7 @@ class WorkerChecks:
         assert rig.states(*ids) == ["completed", "failed", "pending", "running"]
         assert [(r.attempts, r.crashes) for r in rig.storage.get(ids[:3])] == [(1, 0), (0, 1), (0, 0)]
         assert rig.storage.evict(2, None, outcomes, lost=True) == {}
-        assert sum(t.runs for t in rig.storage.tallies(0, 60) if t.outcome == "worker_lost") == 1
+        assert sum(t.runs for t in rig.storage.run_stats(0, 60) if t.outcome == "worker_lost") == 1
         refused = rig.ask(worker=2)
         assert (refused.evicted, refused.jobs, rig.storage.held(2)) == (True, [], [])
         assert rig.claim() == [unstarted]
@@ -113,28 +113,28 @@ class WorkerChecks:
         late = rig.add(ttl=5, queue="q")
         rig.tick(5)
         assert rig.storage.has_notices()
-        assert rig.storage.take_notices(["a"], PATIENCE) == [
+        assert rig.storage.take_notices(["a"], TIMEOUT) == [
             Notice(dead, "a", "default", State.FAILED, 2, "too slow"),
             Notice(retried, "a", "default", State.SCHEDULED, 2, "too slow", 30),
             Notice(late, "a", "q", State.EXPIRED),
         ]
-        assert (rig.storage.has_notices(), rig.storage.take_notices(["a"], PATIENCE)) == (False, [])
+        assert (rig.storage.has_notices(), rig.storage.take_notices(["a"], TIMEOUT)) == (False, [])
 
     def test_a_notice_waits_a_while_for_a_worker_that_knows_its_task(self, rig: Rig) -> None:
         published, unknown = rig.add("b", ttl=1), rig.add("nobody's", ttl=1)
         for seconds, expected in [(1, [unknown]), (59, []), (1, [published])]:
             rig.tick(seconds)
-            assert [notice.job for notice in rig.storage.take_notices(["a"], PATIENCE)] == expected
+            assert [notice.job for notice in rig.storage.take_notices(["a"], TIMEOUT)] == expected
 
     def test_a_worker_that_has_shown_life_since_is_not_evicted(self, rig: Rig) -> None:
         job_id = rig.add()
         rig.claim()
         seen = _record(rig).beat
-        rig.storage.heartbeat([WORKER], 1, PATIENCE)
+        rig.storage.heartbeat([WORKER], 1, TIMEOUT)
         assert rig.storage.evict(WORKER, seen, [rig.outcome(job_id, State.FAILED)], lost=True) is None
         assert rig.states(job_id) == ["running"]
         assert rig.storage.evict(WORKER, _record(rig).beat, [], lost=False) == {job_id: State.PENDING}
-        assert (rig.storage.workers(), rig.storage.tallies(0, 60)) == ([], [])
+        assert (rig.storage.workers(), rig.storage.run_stats(0, 60)) == ([], [])
 
     @pytest.mark.parametrize("later", ["failure", "eviction", "cancel"])
     def test_a_committed_transaction_completes_the_job_whatever_follows(self, rig: Rig, later: str) -> None:
@@ -175,7 +175,7 @@ class WorkerChecks:
     def test_a_ring_is_heard_until_it_is_cleared(self, rig: Rig, queues: list[str], rung: str) -> None:
         with closing(rig.storage.listen(queues)) as listener:
             listener.clear()
-            rig.storage.ring(rung)
+            rig.storage.notify(rung)
             assert _hears(listener)
             assert not listener.clear()
 

@@ -97,7 +97,7 @@ CREATE INDEX walq_parks_task ON walq_parks (task);
 CREATE INDEX walq_parks_closed ON walq_parks (opens_at) WHERE opens_at > 0;
 CREATE INDEX walq_parks_closed_in ON walq_parks (queue, opens_at) WHERE opens_at > 0;
 
--- See walq/storage/sql/tallies.py.
+-- See walq/storage/sql/run_stats.py.
 CREATE TABLE walq_tally_log (id INTEGER PRIMARY KEY, tallies TEXT NOT NULL);
 CREATE TABLE walq_sharded AS SELECT * FROM walq_tallies;
 DROP TABLE walq_tallies;

@@ -1,0 +1,124 @@
+import os
+import signal
+import socket
+import sqlite3
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPException
+
+import pytest
+
+from ..contrib.test_prometheus import samples
+from ..support.harness import until
+
+JOBS = """
+if os.path.exists(HERE + "/broken"):
+    raise RuntimeError("broken")
+
+@walq.task
+def work():
+    pass
+
+@walq.task(max_crashes=1)
+def die():
+    os._exit(1)
+"""
+
+
+@pytest.fixture
+def port():
+    """Bound and not listening, which keeps it from other tests and lets the server bind it too."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def get(port, path, method="GET"):
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=8)) as connection:
+            connection.request(method, path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+    except (ConnectionError, HTTPException):
+        return None, ""
+
+
+def healthy(port):
+    until(lambda: get(port, "/health") == (200, "ok\n"), what="health")
+
+
+def unhealthy(port):
+    return until(lambda: (answer := get(port, "/health"))[0] == 503 and answer[1], what="a 503")
+
+
+def test_metrics_are_served_past_slow_clients_and_across_a_reload(project, port):
+    supervisor = project.write(JOBS, f"[metrics]\nport = {port}").start().ready()
+    healthy(port)
+    project.reaches(project.task("work").enqueue(), "completed")
+    project.reaches(project.task("die").enqueue(), "failed")
+    with ExitStack() as stack:
+        for _ in range(20):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(b"GET /metr")
+        before = samples(get(port, "/metrics")[1])
+        assert before["walq_outcomes_total", "completed", "default", "jobs.work"] == 1
+        assert before["walq_workers_lost_total",] == 1
+        assert get(port, "/health/?probe=1", "HEAD") == (200, "")
+        assert get(port, "/")[0] == 404
+        supervisor.process.send_signal(signal.SIGHUP)
+        until(lambda: len(supervisor.events("serving metrics")) == 2, what="a new server")
+    healthy(port)
+    after = samples(get(port, "/metrics")[1])
+    assert all(after[key] == value for key, value in before.items() if key[0].endswith("_total"))
+    assert supervisor.stop() == 0
+    assert get(port, "/health")[0] is None
+    assert not supervisor.events("service failed") and "Traceback" not in supervisor.log.read_text()
+
+
+def test_health_names_the_pool_that_has_no_worker(sqlite_project, port):
+    pools = '[[pools]]\nname = "mail"\n[[pools]]\nname = "other"'
+    supervisor = sqlite_project.write(JOBS, f"processes = 1\n{pools}\n[metrics]\nport = {port}").start().ready()
+    healthy(port)
+    (broken := sqlite_project.folder / "broken").touch()
+    (worker,) = [record.info for record in sqlite_project.client.storage.workers() if record.info.pool == "mail"]
+    assert worker.pid in supervisor.workers()
+    os.kill(worker.pid, signal.SIGKILL)
+    assert unhealthy(port) == "pool 'mail' has no ready worker\n"
+    broken.unlink()
+    healthy(port)
+
+
+def test_health_fails_while_the_database_takes_no_writes(sqlite_project, port):
+    sqlite_project.write(JOBS, f'processes = 1\nlease = "1s"\n[metrics]\nport = {port}').start().ready()
+    healthy(port)
+    with closing(sqlite3.connect(sqlite_project.database, timeout=30)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert "the keeper has not written to the database" in unhealthy(port)
+        assert samples(get(port, "/metrics")[1])["walq_up",] == 1
+    healthy(port)
+
+
+def test_recycling_the_only_worker_is_healthy(sqlite_project, port):
+    sqlite_project.write(JOBS, f"processes = 1\nmax_jobs = 1\n[metrics]\nport = {port}").start().ready()
+    healthy(port)
+    last = [sqlite_project.task("work").enqueue() for _ in range(5)][-1]
+    seen = set()
+    until(lambda: seen.add(get(port, "/health")[0]) or last.refresh().state == "completed")
+    assert seen == {200}
+
+
+def test_a_port_in_use_is_reported_and_taken_once_free_while_jobs_run(sqlite_project, port):
+    with socket.create_server(("127.0.0.1", port)):
+        supervisor = sqlite_project.write(JOBS, f"processes = 1\n[metrics]\nport = {port}").start().ready()
+        failure = until(lambda: supervisor.events("service failed"))[0]
+        assert f"cannot listen on 127.0.0.1 port {port}" in failure["cause"]
+        sqlite_project.reaches(sqlite_project.task("work").enqueue(), "completed")
+    healthy(port)
+
+
+@pytest.mark.parametrize("arguments", [(), ("--check",)])
+def test_a_missing_extra_stops_the_start_and_says_how_to_install_it(sqlite_project, port, arguments):
+    folder = sqlite_project.write(JOBS, f"[metrics]\nport = {port}").folder
+    (folder / "sitecustomize.py").write_text("import sys; sys.modules['prometheus_client'] = None")
+    supervisor = sqlite_project.start(*arguments, env={**os.environ, "PYTHONPATH": str(folder)})
+    assert supervisor.wait(15) == 78
+    assert 'pip install ".[prometheus]"' in supervisor.log.read_text()

@@ -1,0 +1,1 @@
+"""Units, text and the operating system: what every other part may use."""

@@ -1,0 +1,5 @@
+"""Enqueueing, reading and managing jobs."""
+
+from .client import Client
+
+__all__ = ["Client"]

@@ -1,0 +1,92 @@
+"""Retrying, cancelling and deleting many jobs, for the client, the commands and the dashboard alike."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import msgspec
+
+from ..errors import DiskFull, InvalidOption
+from ..options import checked_value, fields
+from ..storage import Storage
+from ..storage.records import FINISHED, WAITING, Selection, State
+from .base import BaseClient
+
+States = str | Iterable[str] | None
+
+PAGE = 500
+
+
+def selection(
+    state: States = None,
+    queue: str | None = None,
+    task: object = None,
+    group: str | None = None,
+) -> Selection:
+    states = checked_value("state", fields.several(fields.choice(*map(str, State))), state) if state is not None else ()
+    if state is not None and not states:
+        raise InvalidOption("state: the list is empty; name a state, or leave it out")
+    names = {"queue": queue, "task": getattr(task, "name", task), "group": group}
+    clean = {key: checked_value(key, fields.optional(fields.name), name) for key, name in names.items()}
+    return Selection(tuple(map(State, states)), clean["queue"], clean["task"], clean["group"])
+
+
+def pages(
+    client: BaseClient, chosen: Selection, after: int | None = None, newest_first: bool = False
+) -> Iterator[list[int]]:
+    """The ids of the matching jobs. No cursor is held between pages."""
+    size = PAGE // 8
+    while True:
+        with client._calls:
+            ids = client._joined().find(chosen, after, size, newest_first)
+        if not ids:
+            return
+        yield ids
+        after, size = ids[-1], PAGE
+
+
+class Change(msgspec.Struct, frozen=True):
+    usual: tuple[State, ...]
+    """The states that it is for, where filters name none."""
+    apply: Callable[[Storage, Sequence[int], tuple[State, ...]], int]
+    refusal: str = ""
+    """Why a job that was named alone was left as it is."""
+
+    def by_id(self, client: BaseClient, ids: Sequence[int]) -> int:
+        return self._each(client, (ids[start : start + PAGE] for start in range(0, len(ids), PAGE)), self.usual)[1]
+
+    def by_filter(
+        self, client: BaseClient, chosen: Selection, confirm: Callable[[int], None] | None = None
+    ) -> tuple[int, int]:
+        """How many jobs matched, and how many changed. Only those that `confirm` was told of can change."""
+        chosen = msgspec.structs.replace(chosen, states=chosen.states or self.usual)
+        # Newest first: jobs that arrive meanwhile are left alone, and dependents go before their parents.
+        found: Iterable[Sequence[int]] = pages(client, chosen, newest_first=True)
+        if confirm and (found := [array("q", ids) for ids in found]):
+            confirm(sum(map(len, found)))
+        return self._each(client, found, chosen.states)
+
+    def _each(self, client: BaseClient, found: Iterable[Sequence[int]], states: tuple[State, ...]) -> tuple[int, int]:
+        asked = changed = 0
+        for ids in found:
+            with client._calls:
+                asked, changed = asked + len(ids), changed + self.apply(client._joined(), list(ids), states)
+        return asked, changed
+
+
+def _delete(storage: Storage, ids: Sequence[int], states: Sequence[State]) -> int:
+    """Deleting needs room too, so on a full disk it goes in smaller steps."""
+    try:
+        return storage.delete(ids, states)
+    except DiskFull:
+        if not (half := len(ids) // 2):
+            raise
+    return _delete(storage, ids[:half], states) + _delete(storage, ids[half:], states)
+
+
+RETRY = Change(
+    (State.FAILED, State.EXPIRED),
+    lambda storage, ids, _: storage.retry(ids),
+    "only a failed, expired or cancelled job can be retried, and not while a twin holds its unique key",
+)
+CANCEL = Change((*WAITING, State.RUNNING), lambda storage, ids, _: storage.cancel(ids))
+DELETE = Change((*WAITING, *FINISHED), _delete, "cancel it before deleting it")

@@ -1,0 +1,19 @@
+"""The connections of other libraries, as `connection=`. Each module is loaded when its library's first one is met."""
+
+from typing import Any
+
+
+def driver_connection(given: Any) -> Any:
+    """The driver's own connection behind a framework's, with the framework's transaction begun."""
+    if type(given).__module__ in ("sqlite3", "psycopg"):
+        return given
+    packages = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}
+    if "sqlalchemy" in packages:
+        from . import sqlalchemy
+
+        return sqlalchemy.driver_connection(given)
+    if "django" in packages:
+        from . import django
+
+        return django.driver_connection(given)
+    return given

@@ -1,0 +1,286 @@
+"""queue.toml: reading it, checking it, and filling in its defaults."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from ..base.units import parse_duration, parse_size
+from ..errors import ConfigError
+from ..options import TASK_FIELDS, fields
+from ..storage import url_scheme
+from ..storage.records import FINISHED, State
+from .schedules import RULE_FIELDS, Rule
+
+T = TypeVar("T")
+
+MAX_PROCESSES = 512
+MAX_CONCURRENCY = 5000
+_MAX_FILE_BYTES = 1024 * 1024
+
+
+class Pool(Struct, frozen=True):
+    """Workers that serve the same queues. No `queues` means every queue."""
+
+    name: str = "default"
+    queues: tuple[str, ...] = ()
+    processes: int = 1
+    concurrency: int = 1
+    max_memory: int | None = None
+    max_jobs: int | None = None
+    order: str = "fair"
+
+    @property
+    def key(self) -> int:
+        """The name as a number, for the scoreboard."""
+        return zlib.crc32(self.name.encode())
+
+
+class Log(Struct, frozen=True):
+    level: str = "info"
+    format: str = "auto"
+
+
+class Keep(Struct, frozen=True):
+    """How long, and how many a queue, jobs of one finished state are kept. None is no limit."""
+
+    age: float | None = None
+    count: int | None = None
+
+
+class DeclaredSchedule(Struct, frozen=True):
+    task: str
+    rule: Rule
+    args: dict[str, Any] = {}
+
+
+class Spool(Struct, frozen=True):
+    """A maildir in which each JSON object becomes the arguments of one job."""
+
+    path: str
+    task: str
+
+
+class Metrics(Struct, frozen=True):
+    """Where the supervisor's tree serves /metrics and /health."""
+
+    port: int
+    host: str = "127.0.0.1"
+
+
+_A_WEEK = Keep(7 * 86400.0, 100_000)
+_RETENTION = {State.COMPLETED: _A_WEEK, State.CANCELLED: _A_WEEK, State.FAILED: Keep(), State.EXPIRED: Keep()}
+
+
+class Config(Struct, frozen=True):
+    """`path` is as given, so that a reload follows a swapped symlink; `folder` is where it led this time."""
+
+    path: str = ""
+    folder: str = ""
+    database: str = "queue.db"
+    modules: tuple[str, ...] = ()
+    durability: str = "full"
+    initialization: tuple[str, ...] = ()
+    lease: float = 30.0
+    shutdown_timeout: float = 25.0
+    kill_grace: float = 5.0
+    log: Log = Log()
+    pools: tuple[Pool, ...] = (Pool(),)
+    tasks: dict[str, dict[str, Any]] = {}
+    schedules: dict[str, DeclaredSchedule] = {}
+    retention: dict[State, Keep] = {}
+    spools: tuple[Spool, ...] = ()
+    metrics: Metrics | None = None
+
+    def __repr__(self) -> str:
+        return f"<walq.Config {self.path}>"  # `database` may hold a password.
+
+    def keep(self, state: State) -> Keep:
+        return self.retention.get(state, _RETENTION[state])
+
+    def error(self, key: str, problem: object) -> ConfigError:
+        return ConfigError(f"{self.path}: {key}: {problem}" if self.path else f"{key}: {problem}")
+
+
+def _named(field: Callable[[Any], T]) -> Callable[[object], dict[str, T]]:
+    """A table whose keys are the user's own names."""
+    return lambda table: {
+        fields.trimmed(name): fields.at(f'"{name}"', field, value) for name, value in fields.mapping(table).items()
+    }
+
+
+def _numbered(field: Callable[[Any], T]) -> Callable[[object], list[T]]:
+    """An array of tables."""
+    return lambda tables: [
+        fields.at(str(number), field, table) for number, table in enumerate(fields.several(fields.mapping)(tables), 1)
+    ]
+
+
+def _or_word(word: str, field: Callable[[Any], T]) -> Callable[[object], T | None]:
+    return lambda value: None if str(value).strip().lower() == word else field(value)
+
+
+def _database(value: object) -> str:
+    def expand(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise ValueError(f"the environment variable {match[1]} is not set; set it, or write the value here")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{([^}]*)\}", expand, fields.trimmed(value))
+
+
+def _module(value: object) -> str:
+    name = fields.trimmed(value)
+    if name.endswith(".py") or not all(part.replace("-", "_").isidentifier() for part in name.split(".")):
+        dotted = name.removesuffix(".py").strip("./").replace("/", ".")
+        raise ValueError(f"{name!r} is not a module name; write it as in an import, like {dotted!r}")
+    return name
+
+
+def _lease(value: object) -> float:
+    if (seconds := parse_duration(value)) < 0.2:
+        raise ValueError("a lease must last at least 200ms")
+    return seconds
+
+
+def _memory(value: object) -> int:
+    if (size := parse_size(value)) < 2**20:
+        raise ValueError(f'{size:,} bytes is too little for any worker; give a unit, like "512MB"')
+    return size
+
+
+def _sql(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected SQL text, not {value!r:.60}")
+    return value
+
+
+def _task(table: object) -> dict[str, Any]:
+    for key, value in fields.mapping(table).items():
+        if isinstance(value, dict) and key.strip().lower() not in TASK_FIELDS:
+            raise ValueError(f'{key!r} is not an option; put a dotted task name in quotes, like [tasks."jobs.{key}"]')
+    return fields.table(table, TASK_FIELDS)
+
+
+def _schedule(table: object) -> DeclaredSchedule:
+    values = fields.table(table, RULE_FIELDS | {"task": fields.trimmed, "args": fields.mapping}, ["task"])
+    if ("cron" in values) == ("every" in values):
+        raise ValueError('give either cron = "0 3 * * *" or every = "5m"')
+    if "every" in values and "timezone" in values:
+        raise fields.FieldError("timezone", "an interval has no time zone; remove it, or use cron")
+    task, args = values.pop("task"), values.pop("args", {})
+    return DeclaredSchedule(task, Rule(values), args)
+
+
+def _retention(table: object) -> dict[State, Keep]:
+    limits = {"age": _or_word("forever", parse_duration), "count": _or_word("unlimited", fields.whole(0, 2**62))}
+    given = fields.table(table, dict.fromkeys(map(str, FINISHED), lambda value: fields.table(value, limits)))
+    return {
+        state: Keep(**{"age": usual.age, "count": usual.count} | given.get(state, {}))
+        for state, usual in _RETENTION.items()
+    }
+
+
+WORKER_FIELDS: dict[str, fields.Field] = {
+    "processes": fields.whole(1, MAX_PROCESSES),
+    "concurrency": fields.whole(1, MAX_CONCURRENCY),
+    "max_memory": _memory,
+    "max_jobs": fields.whole(1),
+    "order": fields.choice("fair", "strict"),
+}
+POOL_FIELDS = WORKER_FIELDS | {"name": fields.trimmed, "queues": fields.several(fields.trimmed)}
+STORAGE_FIELDS: dict[str, fields.Field] = {
+    "durability": fields.choice("full", "normal"),
+    "initialization": fields.several(_sql),
+}
+_LOG_FIELDS: dict[str, fields.Field] = {
+    "level": fields.choice("debug", "info", "warning", "error"),
+    "format": fields.choice("auto", "console", "json"),
+}
+_SPOOL_FIELDS: dict[str, fields.Field] = {"path": fields.trimmed, "task": fields.trimmed}
+_METRICS_FIELDS: dict[str, fields.Field] = {"host": fields.trimmed, "port": fields.whole(1, 65535)}
+FIELDS: dict[str, fields.Field] = {
+    **WORKER_FIELDS,
+    **STORAGE_FIELDS,
+    "database": _database,
+    "modules": fields.several(_module),
+    "lease": _lease,
+    "shutdown_timeout": parse_duration,
+    "kill_grace": parse_duration,
+    "log": lambda table: Log(**fields.table(table, _LOG_FIELDS)),
+    "pools": _numbered(lambda table: fields.table(table, POOL_FIELDS, ["name"])),
+    "tasks": _named(_task),
+    "schedules": _named(_schedule),
+    "retention": _retention,
+    "spools": _numbered(lambda table: fields.table(table, _SPOOL_FIELDS, _SPOOL_FIELDS)),
+    "metrics": lambda table: Metrics(**fields.table(table, _METRICS_FIELDS, ["port"])),
+}
+
+
+def _pools(values: dict[str, Any], processes: int | None) -> tuple[Pool, ...]:
+    shared = {key: values.pop(key) for key in WORKER_FIELDS if key in values}
+    if "processes" not in shared:
+        shared["processes"] = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
+    forced = {} if processes is None else {"processes": processes}
+    pools = tuple(Pool(**shared | own | forced) for own in values.pop("pools", None) or [{}])
+    if len({pool.name for pool in pools}) < len(pools):
+        raise fields.FieldError("pools", "two pools have the same name; rename one")
+    for pool in pools:
+        if pool.order == "strict" and not pool.queues:
+            raise fields.FieldError("order", '"strict" follows the order of a pool\'s queues; list them')
+    return pools
+
+
+def _beside(folder: str, path: str) -> str:
+    return os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
+    spools = tuple(Spool(_beside(folder, table["path"]), table["task"]) for table in tables)
+    if len({spool.path for spool in spools}) < len(spools):
+        raise fields.FieldError("spools", "two spools have the same path; give each its own folder")
+    return spools
+
+
+def refuse_database(path: str) -> None:
+    """For a database that was given in place of a queue.toml. Its address may hold a password, so it is not shown."""
+    if url_scheme(path) or re.search(r"\bpostgres(ql)?(\+\w+)?:/|\bdbname=|(\.db|\.sqlite3?|:memory:)$", path):
+        raise ConfigError(
+            'expected the path of a queue.toml, not a database; name it in that file, as database = "…", '
+            'or in Python use walq.configure(walq.Client("…"))'
+        )
+
+
+def load_config(path: str | os.PathLike[str], processes: int | None = None, database: str = "") -> Config:
+    """Raises ConfigError naming the file, the key and the cure. `processes` and `database` override the file's."""
+    import tomllib
+
+    refuse_database(os.fspath(path))
+    path = os.path.abspath(path)
+    folder = os.path.realpath(os.path.dirname(path))
+    try:
+        with open(os.path.join(folder, os.path.basename(path)), encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise ValueError("it is over the limit of 1 MiB; is this the right file?")
+        values = fields.table(tomllib.loads(text), FIELDS | ({"database": str} if database else {}), ["modules"])
+        pools = _pools(values, processes)
+        values["spools"] = _spools(values.get("spools", ()), folder)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}; name a queue.toml, or make one with `walq init`") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: it is not valid TOML: {error}; mend the syntax there") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    written = values.pop("database", "queue.db")
+    database = database or written
+    if database != ":memory:" and not url_scheme(database):
+        database = _beside(folder, database)
+    return Config(path, folder, database, pools=pools, **values)

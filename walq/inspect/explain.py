@@ -1,0 +1,198 @@
+"""What the workers are doing, and why a waiting job is not running. Read from the database alone."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from ..base.units import format_duration
+from ..client import Client
+from ..client.job import Job, to_datetime
+from ..definitions.definition import Definition
+from ..storage import Storage
+from ..storage.liveness import is_live
+from ..storage.records import FINISHED, STOPS_AT_FAILURE, WAITING, JobRecord, Selection, State, WorkerInfo
+
+_PARENTS_NAMED = 10
+_DEAD = (State.FAILED, State.EXPIRED)
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    """`kind` is one of not_due, parents, paused, no_worker, no_pool, unknown_task, condition, group, order, stopped,
+    rate, batch and turn. `head` is the job of its ordered group that it waits for."""
+
+    kind: str
+    text: str
+    head: int | None = None
+
+
+def live_workers(storage: Storage) -> list[WorkerInfo]:
+    workers, now = storage.workers(), storage.now()
+    return [worker.info for worker in workers if is_live(worker, now)]
+
+
+class WorkerView(Struct, frozen=True):
+    """`state` is "idle", "busy", "retiring" or "lost". No `queues` means all."""
+
+    host: str
+    pid: int
+    pool: str
+    queues: tuple[str, ...]
+    concurrency: int
+    state: str
+    jobs: list[int]
+    unmet: tuple[str, ...]
+    started_at: datetime
+    seen_at: datetime
+
+
+def read_workers(storage: Storage) -> list[WorkerView]:
+    views = []
+    for worker in storage.workers():
+        info = worker.info
+        jobs = sorted(job.id for job in storage.held(info.id))
+        state = "retiring" if info.retiring else "busy" if jobs else "idle"
+        state = state if is_live(worker, storage.now()) else "lost"
+        place = (info.host, info.pid, info.pool, info.queues, info.concurrency)
+        times = (to_datetime(info.started_at), to_datetime(worker.seen_at))
+        views.append(WorkerView(*place, state, jobs, info.unmet, *times))
+    return sorted(views, key=lambda view: (view.host, view.pool, view.pid))
+
+
+def how_to_go_on(head: object) -> str:
+    return f"run it again with `walq retry {head}`, or go on without it with `walq cancel {head}`"
+
+
+def claimed_together(jobs: Iterable[JobRecord]) -> str:
+    """A note for a list of jobs that could seem to break a group's limit. Empty for any other list."""
+    held = Counter((job.worker, job.queue, job.group) for job in jobs if job.state == State.RUNNING and job.group)
+    if max(held.values(), default=0) < 2:
+        return ""
+    return "jobs that a worker has claimed to run one after another all show as running, and count as one in a group"
+
+
+def why_waiting(client: Client, job: Job[Any]) -> list[Reason]:
+    """Everything that holds the job back: at least one reason if it is waiting.
+
+    Any other job has none, unless it has failed or expired and so stops its ordered group.
+    """
+    storage, record = client.storage, job._record
+    if record.state in _DEAD and record.ordered == STOPS_AT_FAILURE:
+        return list(_stopping(storage, record))
+    if record.state not in WAITING:
+        return []
+    reasons = _obstacles(storage, record)
+    reasons += list(_order(storage, record, reasons) if record.ordered else _group(storage, record))
+    reasons.sort(key=lambda reason: reason.kind != "stopped")  # No wait will end that one, so it comes first.
+    alone = "; a worker died while it ran, so it needs one to itself" if record.suspect else ""
+    return reasons or [Reason("turn", f"it is ready, and starts when its turn comes and a worker is free{alone}")]
+
+
+def _obstacles(storage: Storage, record: JobRecord) -> list[Reason]:
+    """What holds a waiting job back, apart from its group."""
+    stored = storage.catalog().get(record.task)
+    task = Definition.read(stored) if stored else Definition(record.task)
+    return [
+        *_time(record, storage.now()),
+        *_parents(storage, record),
+        *_pauses(storage, record),
+        *_workers(live_workers(storage), record, task),
+        *_rate(storage, record, task),
+        *_batch(storage, record, task),
+    ]
+
+
+def _time(job: JobRecord, now: float) -> Iterator[Reason]:
+    if job.due > now:
+        what = "its next attempt" if job.attempts else "it"
+        yield Reason("not_due", f"{what} is not due for another {format_duration(job.due - now)}")
+
+
+def _parents(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    if job.state != State.BLOCKED:
+        return
+    open_states = tuple(state for state in State if state != State.COMPLETED)
+    parents = storage.get(storage.find(Selection(open_states, parents_of=job.id), None, _PARENTS_NAMED))
+    unfinished = [parent for parent in parents if parent.state not in FINISHED]
+    # A job that runs however its parents end has no more open parents than unfinished ones.
+    for parent in (named := unfinished if len(unfinished) >= job.open_parents else parents):
+        cure = "; retry that job, or cancel both" if parent.state in FINISHED else ""
+        yield Reason("parents", f"it comes after job {parent.id} ({parent.task}), which is {parent.state}{cure}")
+    if (more := job.open_parents - len(named)) > 0:
+        yield Reason("parents", f"it comes after {more:,} more")
+
+
+def _pauses(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    for kind, name in storage.paused():
+        if (kind, name) in (("queue", job.queue), ("task", job.task)):
+            yield Reason("paused", f"the {kind} {name!r} is paused; end that with `walq resume --{kind}`")
+
+
+def _workers(live: list[WorkerInfo], job: JobRecord, task: Definition) -> Iterator[Reason]:
+    claiming = [worker for worker in live if not worker.retiring]
+    serving = [worker for worker in claiming if not worker.queues or job.queue in worker.queues]
+    able = [worker for worker in serving if job.task in worker.tasks]
+    unmet = [set(task.options.requires) & set(worker.unmet) for worker in able]
+    if not claiming:
+        yield Reason("no_worker", "every worker is stopping" if live else "no worker is running; start walq-supervise")
+    elif not serving:
+        yield Reason("no_pool", f"no pool serves the queue {job.queue!r}; add it to a pool's queues, and reload")
+    elif not able:
+        yield Reason("unknown_task", f"no worker of its queue knows the task {job.task!r}; deploy it, and reload")
+    elif all(unmet):
+        for name in sorted(set().union(*unmet)):
+            yield Reason("condition", f"it requires the condition {name!r}, which is false")
+
+
+def _group(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    for group in storage.groups(job.queue, job.group, 1) if job.group else ():
+        if group.running >= group.limit:
+            yield Reason("group", f"the group {group.name!r} is full: {group.running} running, limit {group.limit}")
+
+
+def _order(storage: Storage, job: JobRecord, own: list[Reason]) -> Iterator[Reason]:
+    """`own` is what else holds the job back, which need not be said again of its head."""
+    name = f"the ordered group {job.group!r}"
+    for head in storage.get([group.head for group in storage.groups(job.queue, job.group, 1) if group.head]):
+        which = f"job {head.id} ({head.task})"
+        if head.id == job.id:
+            if own:
+                yield Reason("order", f"it is first in {name}, so every later job of the group waits for it")
+        elif head.state in _DEAD and head.ordered == STOPS_AT_FAILURE:
+            text = f"{name} is stopped, because {which} has {head.state}; {how_to_go_on(head.id)}"
+            yield Reason("stopped", text, head.id)
+        else:
+            yield Reason("order", f"it is behind {which}, which is first in {name} and is {head.state}", head.id)
+            for reason in _obstacles(storage, head) if head.state in WAITING else ():
+                if reason not in own:
+                    yield Reason("order", f"job {head.id} waits because {reason.text}")
+
+
+def _stopping(storage: Storage, job: JobRecord) -> Iterator[Reason]:
+    """A job can expire behind the head. It keeps its place, and so stops the group later."""
+    for group in storage.groups(job.queue, job.group, 1):
+        name, cure = f"the ordered group {group.name!r}", how_to_go_on(job.id)
+        if group.head == job.id:
+            behind = f", with {group.pending:,} pending behind it" if group.pending else ""
+            yield Reason("stopped", f"it has {job.state}, which stops {name}{behind}; {cure}")
+        else:
+            yield Reason("order", f"it has {job.state}, and will stop {name} when its turn comes; {cure}")
+
+
+def _rate(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:
+    key = job.rate_key or task.shared_rate_key()
+    if (rate := task.options.rate) and (frees_at := storage.rate_frees_at(key, rate)) is not None:
+        wait = format_duration(max(frees_at - storage.now(), 0))
+        yield Reason("rate", f"the rate of {rate} for {key!r} is used up; the next start is allowed in {wait}")
+
+
+def _batch(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:
+    if task.batch is None or job.state != State.PENDING:
+        return
+    size = task.batch.size
+    gathered = storage.get(storage.find(Selection((State.PENDING,), job.queue, job.task), None, size))
+    left = min((other.due for other in gathered), default=0) + task.batch.wait - storage.now()
+    if len(gathered) < size and left > 0:
+        yield Reason("batch", f"its batch has {len(gathered)} of {size} jobs, and waits {format_duration(left)} more")

@@ -1,0 +1,1 @@
+"""What a handler sees: the current job, hooks and logs."""

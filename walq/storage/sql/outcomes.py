@@ -1,0 +1,156 @@
+"""Recording how claims ended. Every write here is fenced: it needs the job's current token."""
+
+from collections.abc import Sequence
+
+from ..records import FINISHED, CompletedJobs, Failure, Outcome, State
+from . import admission, rates
+from .candidates import Completion, Found, Scan
+from .database import Session
+from .inserting import LARGE
+from .run_stats import RunCounter
+from .transitions import TAKE_KEY, now_waiting, tell_dependents
+
+RUNNING = "walq_jobs INDEXED BY walq_others WHERE state <> 'pending' AND state = 'running'"
+
+_NEVER_RAN = (State.PENDING, State.CANCELLED, State.EXPIRED)
+_KEY_GIVEN_UP = 2
+"""The `unique_held` of a job that gave up its "waiting" key for the claim that it is under."""
+_GROW = "size = nullif(coalesce(size, 0) + ?, 0)"
+
+
+def _large(result: str | None) -> int:
+    return len(result) if result and len(result) > LARGE else 0
+
+
+def unseen(session: Session, worker: int, tokens: Sequence[int]) -> list[Outcome]:
+    """Hand-backs for claims that may have committed without the worker's knowing.
+
+    Such a claim has held the worker's row since before its commit was sent, and may still be committing.
+    """
+    session.rows("SELECT 1 FROM walq_workers WHERE id = :id FOR UPDATE", id=worker)
+    rows = session.rows(f"SELECT id, token FROM {RUNNING} AND token IN :tokens", tokens=tokens)
+    return [Outcome(job_id, token, State.PENDING) for job_id, token in rows]
+
+
+def settle(session: Session, outcomes: Sequence[Outcome], now: float, tallies: RunCounter) -> dict[int, State]:
+    """Returns the state reached by each outcome whose token was good."""
+    if not outcomes:
+        return {}
+    settled = _record(session, outcomes, now, tallies)
+    tell_dependents(session, [job for job, state in settled.items() if state in FINISHED], now, tallies)
+    if unstarted := [(o.id, o.token) for o in outcomes if o.started is None and settled.get(o.id) in _NEVER_RAN]:
+        rates.refund(session, unstarted)
+    return settled
+
+
+def complete_and_read(
+    session: Session, streaks: Sequence[CompletedJobs], scan: Scan | None, now: float, tallies: RunCounter
+) -> Found | None:
+    """Record the jobs that completed, and read the candidates for a claim, in one step where that can be."""
+    alike: dict[tuple[int, float, float], list[CompletedJobs]] = {}
+    for streak in streaks:
+        alike.setdefault((streak.token, streak.started, streak.finished), []).append(streak)
+    completions = [_completion(session, same) for same in alike.values()]
+    recorded = session.claims.record_and_read(completions, scan)
+    session.to_notify.update(recorded.freed)
+    for done, same, count in zip(completions, alike.values(), recorded.counts, strict=True):
+        if count:
+            _tally(same, None if count == len(done.ids) else _recorded_now(session, done), tallies)
+    if not recorded.has_dependents:
+        return recorded.found
+    tell_dependents(session, [job for done in completions for job in done.ids], now, tallies)
+    return None if scan is None else session.claims.record_and_read([], scan).found
+
+
+def _completion(session: Session, streaks: Sequence[CompletedJobs]) -> Completion:
+    """Large results are stored here, apart from the rest."""
+    first = streaks[0]
+    results = {job: result for streak in streaks if streak.results for job, result in streak.results.items()}
+    if large := [job for job, result in results.items() if len(result) > LARGE]:
+        session.many(
+            f"UPDATE walq_jobs SET result = ?, {_GROW} WHERE id = ? AND token = ?",
+            [(result := results.pop(job), len(result), job, first.token) for job in large],
+        )
+    return Completion(first.token, first.started, first.finished, [job for s in streaks for job in s.ids], results)
+
+
+def _recorded_now(session: Session, done: Completion) -> set[int]:
+    """The others are those that the keeper has recorded meanwhile, with their own times."""
+    sql = "SELECT id FROM walq_jobs NOT INDEXED WHERE id IN :ids AND started_at = :started AND finished_at = :finished"
+    return {job for (job,) in session.rows(sql, ids=done.ids, started=done.started, finished=done.finished)}
+
+
+def _tally(streaks: Sequence[CompletedJobs], only: set[int] | None, tallies: RunCounter) -> None:
+    for streak in streaks:
+        if only is None:
+            tallies.add(streak.queue, streak.task, "completed", len(streak.ids), streak.ran, streak.waited)
+        elif runs := len(only.intersection(streak.ids)):
+            part = runs / len(streak.ids)
+            tallies.add(streak.queue, streak.task, "completed", runs, streak.ran * part, streak.waited * part)
+
+
+def record_errors(session: Session, errors: Sequence[tuple[int, Failure]]) -> None:
+    session.many(
+        "INSERT INTO walq_errors (job, at, attempt, kind, cause, traceback) VALUES (?, ?, ?, ?, ?, ?)",
+        [(job, e.at, e.attempt, e.kind, e.cause, e.traceback) for job, e in errors],
+    )
+
+
+def _label(outcome: Outcome, state: State) -> str:
+    if state in FINISHED:
+        return state.value
+    return "crashed" if outcome.crashed else "retried" if outcome.attempted else "snoozed" if outcome.due else ""
+
+
+def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: RunCounter) -> dict[int, State]:
+    held = {
+        (job_id, token): rest
+        for job_id, token, *rest in session.rows(
+            """SELECT id, token, queue, task, due, cancel, committed, group_name, unique_held FROM walq_jobs
+            WHERE id IN :ids AND token IS NOT NULL ORDER BY id FOR UPDATE /* NO KEY */""",
+            ids=[outcome.id for outcome in outcomes],
+        )
+    }
+    settled, updates, errors, waiting, grouped, unkeyed = {}, [], [], [], [], []
+    for o in outcomes:
+        if (o.id, o.token) not in held:
+            continue
+        queue, task, due, cancel, committed, group, key = held.pop((o.id, o.token))
+        state = State.COMPLETED if committed else o.state
+        if cancel and state != State.COMPLETED:
+            state = State.CANCELLED
+        finished = (o.finished or now) if state in FINISHED else None
+        new_due = None if finished else o.due
+        attempted = int(o.attempted or state == State.COMPLETED)
+        suspect = None if o.suspect is None else int(o.suspect)
+        counts = (attempted, int(o.crashed), suspect, int(finished is None), int(o.started is None))
+        updates.append((state.value, o.started, finished, new_due, new_due, o.result, _large(o.result), *counts, o.id))
+        settled[o.id] = state
+        if failure := o.failure:
+            errors.append((o.id, failure))
+        if finished is None:
+            waiting.append((o.id, state, queue))
+        if group:
+            grouped.append(o.id)
+            session.to_notify.add(queue)
+        if key == _KEY_GIVEN_UP and finished is None and o.started is None:
+            unkeyed.append((o.id,))
+        if label := _label(o, state):
+            started = o.started or now
+            tallies.add(queue, task, label, 1, (o.finished or now) - started, started - due)
+    session.many(
+        f"""UPDATE walq_jobs SET state = ?, token = NULL, slot = NULL, cancel = 0, started_at = ?, finished_at = ?,
+            scheduled_for = CASE WHEN ? <> due THEN coalesce(scheduled_for, due) ELSE scheduled_for END,
+            due = coalesce(?, due), result = ?, {_GROW}, attempts = attempts + ?, crashes = crashes + ?,
+            suspect = coalesce(?, suspect),
+            unique_held = CASE WHEN ? = 1 OR unique_while = 'kept' THEN unique_held & 1 ELSE 0 END,
+            ttl = CASE WHEN ? = 1 THEN ttl END
+        WHERE id = ?""",
+        updates,
+    )
+    record_errors(session, errors)
+    session.many(TAKE_KEY, unkeyed)
+    now_waiting(session, waiting)
+    if grouped:
+        admission.wake_groups(session, admission.held_up_by(session, grouped, ran=True))
+    return settled

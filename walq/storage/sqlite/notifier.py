@@ -1,0 +1,153 @@
+"""Pushed wake-up: FIFOs in a folder beside the database, one for each queue that a pool names.
+
+A ring is one byte and a hint. It may be lost, which costs only the wait for the keeper's next look.
+One more FIFO says that the write lock is free, so that its waiters need not poll hard.
+"""
+
+import os
+import select
+import stat
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+
+from ..protocol import EPOLLEXCLUSIVE, KEEPER
+from .sharing import share
+
+_ANY = "any"
+_UNLOCKED = "unlocked"
+_LOOK_AGAIN = 0.002
+_FLAGS = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
+
+
+@lru_cache(256)
+def _name(queue: str) -> str:
+    return "keeper" if queue == KEEPER else f"queue-{zlib.crc32(queue.encode()):08x}"
+
+
+class FifoListener:
+    def __init__(self, fifos: Sequence[int]) -> None:
+        self._fifos = fifos
+        self._epoll = select.epoll()
+        for fifo in fifos:
+            self._epoll.register(fifo, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        return self._fifos[0] if len(self._fifos) == 1 else self._epoll.fileno()
+
+    def clear(self) -> bool:
+        rung = False
+        for fifo in self._fifos:
+            try:
+                os.read(fifo, 1 << 16)
+            except BlockingIOError:
+                continue
+            rung = True
+        return rung
+
+    def close(self) -> None:
+        self._epoll.close()
+        for fifo in self._fifos:
+            os.close(fifo)
+
+
+class Notifier:
+    """For a database without a file, `path` is None and the FIFOs are anonymous."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._open: dict[str, int] = {}
+        self._missing: dict[str, float] = {}
+
+    def _fifo(self, name: str, create: bool) -> int | None:
+        if (fifo := self._open.get(name)) is not None:
+            return fifo
+        if self._path is None:
+            if not create:
+                return None
+            ends = os.pipe()
+            fifo = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR | os.O_NONBLOCK)
+            for end in ends:
+                os.close(end)
+        else:
+            if create:
+                self._make(self._path, name)
+            try:
+                fifo = os.open(f"{self._path}-wake/{name}", _FLAGS)
+            except OSError:
+                if create:
+                    raise
+                return None
+        if not stat.S_ISFIFO(os.fstat(fifo).st_mode):
+            os.close(fifo)
+            return None
+        if self._open.setdefault(name, fifo) != fifo:
+            os.close(fifo)
+        return self._open[name]
+
+    @staticmethod
+    def _make(path: str, name: str) -> None:
+        """Whoever may write the database may ring."""
+        mode = os.stat(path).st_mode & 0o666
+        for make, new, wanted in (
+            (os.mkdir, f"{path}-wake", mode | (mode & 0o444) >> 2),
+            (os.mkfifo, f"{path}-wake/{name}", mode),
+        ):
+            with suppress(FileExistsError):
+                make(new, wanted)
+                share(new, wanted)
+
+    def _write(self, name: str) -> None:
+        if (fifo := self._open.get(name)) is None:
+            # Most queues have no FIFO of their own, and looking for one costs more than the ring.
+            if (now := time.monotonic()) < self._missing.get(name, 0.0):
+                return
+            if (fifo := self._fifo(name, create=False)) is None:
+                self._missing = {other: until for other, until in self._missing.items() if until > now}
+                self._missing[name] = now + _LOOK_AGAIN
+                return
+        try:  # noqa: SIM105
+            os.write(fifo, b".")
+        except BlockingIOError:
+            pass
+
+    def notify(self, queue: str) -> None:
+        if queue != KEEPER:
+            self._write(_ANY)
+        self._write(_name(queue))
+
+    def unlocked(self) -> None:
+        self._write(_UNLOCKED)
+
+    def await_unlock(self, seconds: float, eager: bool) -> None:
+        """Sleep until the lock is said to be free. That wakes all who are `eager`, and one of the others."""
+        fifo = None
+        with suppress(OSError):
+            fifo = self._fifo(_UNLOCKED, create=True)
+        if fifo is None or (eager and seconds < 0.001):  # A poll cannot wait for less.
+            time.sleep(seconds)
+            return
+        with select.epoll() as waiting:
+            waiting.register(fifo, select.EPOLLIN if eager else select.EPOLLIN | EPOLLEXCLUSIVE)
+            if waiting.poll(seconds if eager else seconds * 4):
+                with suppress(BlockingIOError):
+                    os.read(fifo, 1 << 16)
+
+    def listen(self, queues: Sequence[str]) -> FifoListener:
+        fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]
+        with ExitStack() as unless_made:
+            own = []
+            for fifo in (fifo for fifo in fifos if fifo is not None):
+                own.append(os.dup(fifo))
+                unless_made.callback(os.close, own[-1])
+            listener = FifoListener(own)
+            unless_made.pop_all()
+        return listener
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    __del__ = close

@@ -1,0 +1,1 @@
+"""The keeper: leases, dead workers, due jobs, schedules and retention."""

@@ -1,0 +1,1 @@
+"""A worker: claiming jobs, running them and recording their outcomes."""

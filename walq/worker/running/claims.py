@@ -1,0 +1,311 @@
+"""A worker's dealings with storage: one transaction records its last outcomes and claims its next jobs.
+
+Claims size themselves to about BUDGET seconds of work, by each task's recent run times, starting from one job.
+Where a busy lock or a slow disk makes the transaction itself dear, they grow towards MOST_BUDGET.
+Outcomes stay here, and on the scoreboard, until a transaction has taken them.
+"""
+
+from __future__ import annotations
+
+import gc
+import random
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from ...errors import DatabaseBusy, StorageError
+from ...runtime.logs import Trouble
+from ...storage.protocol import DataRefused, NewerSchema
+from ...storage.records import Batch, ClaimResult, CompletedJobs, Report, Request
+from .. import troubles
+from ..isolation import ISOLATED, LOOK, Isolation
+from ..refused import record_apart
+from ..scoreboard import MAX_CLAIM, Board, clock
+from .announce import announce
+from .pacing import Pacing
+from .run import Run
+from .run_times import RunTimes
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+BUDGET = 0.005
+MOST_BUDGET = 0.045
+_LATEST_START = 0.033
+START_SOON = 0.04
+"""A job that waits behind others starts this soon after its claim, or goes back."""
+START_AT_ONCE = 1.0
+"""The same for a job that waits for nothing but the processor."""
+FENCE = 0.75
+"""The part of a lease after which a host that may be cut off stops its jobs."""
+
+_RATE_SLACK = 0.05
+_SYNC_AGAIN = 0.25
+_PASS_ON_AGAIN = 0.25
+_JOB_OVERHEAD = 2e-6
+_COMMIT_COST = 3e-4
+_STREAK = 0.001
+_is_ordered = attrgetter("ordered")
+
+
+def _send_back(runs: list[Run]) -> None:
+    for run in runs:
+        for member in run.members or (run,):
+            member.start_by = 0.0
+
+
+class Claims:
+    def __init__(self, engine: Engine, board: Board) -> None:
+        self._engine, self._slot, self._storage = engine, engine.slot, engine.client.storage
+        self.report = Report()
+        self._cells: list[int] = []
+        self._failures: list[Run] = []
+        self._streaks: dict[tuple[str, str], CompletedJobs] = {}
+        self._moment = (0, 0.0, 0.0)
+        """The token and the times that those streaks share."""
+        self._epoch = 0.0
+        run_times = RunTimes(engine.handlers)
+        self._costs, self._learn = run_times.costs, run_times.learn
+        self._limit = 1
+        self._overhead = 0.0
+        self._rate_slack = _RATE_SLACK
+        self._promised = 0.0
+        """When the latest claim's rate-limited jobs had to start. If one did not, the next claim allows longer."""
+        self._last_queue = self._first_queue = ""
+        self._tokens = random.Random()
+        self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
+        self._collect_at = self._pass_on_at = self._broken_since = 0.0
+        self._isolation, self._barred = Isolation(board, self._slot), False
+        self.pacing = Pacing(self._slot, engine.peers)
+        self.unsynced = False
+        self.must_sync = False
+        """The latest claim has a job of an ordered group, which may start only once the one before it is durable."""
+        self.unstarted = 0
+        self.last = ClaimResult(0.0)
+
+    def add(self, run: Run) -> None:
+        """Take in a run that has ended."""
+        job = run._job
+        self._cells.append(run.cell)
+        if run.outcome is not None:
+            self.report.outcomes.append(run.outcome)
+            self.unstarted += run.outcome.started is None
+            if run.started:
+                self._failures.append(run)
+                self._learn(job.task, run.finished - run.started + _COMMIT_COST)
+            elif 0 < run.start_by == self._promised and not self._engine.stopping:
+                self._promised = 0.0
+                self._rate_slack = min(self._rate_slack * 2, 5.0)
+            return
+        started, finished = run.started + self._epoch, run.finished + self._epoch
+        token, began, ended = self._moment
+        if token != run._token or finished - ended >= _STREAK or not -_STREAK < started - began < _STREAK:
+            token, began, ended = self._moment = (run._token, started, finished)
+            self._streaks = {}
+        if (streak := self._streaks.get((job.queue, job.task))) is None:
+            streak = self._streaks[job.queue, job.task] = CompletedJobs(
+                token, job.queue, job.task, began, ended, [], {}
+            )
+            self.report.completed.append(streak)
+        streak.ids.append(job.id)
+        streak.ran += finished - started
+        streak.waited += started - job.due
+        if run.result is not None:
+            streak.results[job.id] = run.result
+
+    def _learn_from_streaks(self) -> None:
+        totals: dict[str, tuple[float, int]] = {}
+        for streak in self.report.completed:
+            seconds, jobs = totals.get(streak.task, (0.0, 0))
+            totals[streak.task] = (seconds + streak.ran, jobs + len(streak.ids))
+        for task, (seconds, jobs) in totals.items():
+            self._learn(task, seconds / jobs + _JOB_OVERHEAD)
+
+    def request(self, width: int, suspects: str = "take") -> Request:
+        """For a worker that can start `width` jobs at once."""
+        engine, pool = self._engine, self._engine.pool
+        self._learn_from_streaks()
+        batches = engine.deployment.batches
+        barred = engine.conditions.barred() | {task for task, b in batches.items() if b.size > self._slot.room}
+        limit = min(max(self._limit, width), MAX_CLAIM, self._slot.room, engine.jobs_left())
+        idle_peers = sum(peer.idle for peer in engine.peers())
+        # On a server, each wake-up costs every host a look.
+        if pass_on := bool(idle_peers or self.last.emptied or not self.last.jobs or clock() > self._pass_on_at):
+            self._pass_on_at = clock() + _PASS_ON_AGAIN
+        return Request(
+            token=self._tokens.getrandbits(62) + 1,
+            costs={task: cost for task, cost in self._costs.items() if task not in barred} if barred else self._costs,
+            limit=limit,
+            width=min(width, limit),
+            budget=min(max(BUDGET, 5 * self._overhead), MOST_BUDGET) * pool.concurrency,
+            latest_start=_LATEST_START * pool.concurrency,
+            queues=pool.queues,
+            strict=pool.order == "strict",
+            last_queue=self._last_queue,
+            first_queue=self._first_queue,
+            serial=pool.concurrency == 1,
+            pass_on=pass_on or not self._storage.remote,
+            idle_peers=idle_peers,
+            rates=engine.deployment.rates,
+            start_within=self._rate_slack,
+            batches={task: Batch(b.size, 0.0) for task, b in batches.items()} if engine.draining else batches,
+            suspects=suspects,
+        )
+
+    def record_and_claim(self, request: Request | None, lock_timeout: float) -> list[Run] | None:
+        """The runs to start, or None to ask again after `pause`. What storage did not record stays in the report."""
+        if barred := bool(request and self._isolation.is_barred()):
+            if self.report:
+                self.record_and_claim(None, lock_timeout)
+            self.sync()
+        self._barred = barred
+        if barred:
+            return None
+        if self._failures or self._busy.failures:
+            self._collect_garbage()
+        slot, began = self._slot, clock()
+        slot.claiming = True
+        try:
+            result = self.last = self._record_and_claim(request, lock_timeout)
+        except NewerSchema as error:
+            self._engine.refuse(error)
+            return None
+        except (StorageError, ExceptionGroup) as error:
+            self._failed(error, request)
+            return None
+        finally:
+            slot.claiming = False
+        self._busy.ended()
+        self._overhead = 0.8 * self._overhead + 0.2 * min(clock() - began, 2 * MOST_BUDGET)
+        if self.report or result.jobs:
+            self._broken.ended()
+        # A mere hand-back needs no sync, which on a very slow disk would make the next jobs late in their turn.
+        self.unsynced |= bool(self.report.completed or self._failures)
+        slot.release(self._cells)
+        failures, self._failures, self._cells, self._streaks, self.report = self._failures, [], [], {}, Report()
+        for run in failures:
+            assert run.outcome is not None
+            announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
+        if result.error:
+            self._failed(result.error, request)
+            return None
+        if self._broken_since:
+            self._broken_since, slot.trouble = 0.0, ""
+        if request and result.jobs and result.jobs[0].suspect >= ISOLATED:
+            return self._hold_in_isolation(request, result, began)
+        if request:
+            self._isolation.release()
+        if request and not self._engine.draining:
+            self.pacing.claimed(len(result.jobs), result.emptied)
+        if request and result.jobs:
+            return self._hold(request, result, began)
+        if request and result.retry_at is None and not result.suspect_next and not result.evicted:
+            slot.drained_at = began
+        return []
+
+    def _record_and_claim(self, request: Request | None, lock_timeout: float) -> ClaimResult:
+        storage, worker = self._storage, self._slot.worker
+        try:
+            return storage.record_and_claim(worker, self.report, request, lock_timeout)
+        except DataRefused as error:
+            if not (self.report.completed or self.report.outcomes):
+                raise
+            return ClaimResult(storage.now(), record_apart(storage, worker, self.report), error=error)
+
+    def _failed(self, error: Exception, request: Request | None) -> None:
+        if isinstance(error, DatabaseBusy):
+            self._busy.failed(error)
+            return
+        self._broken.failed(error)
+        self._broken_since = self._broken_since or clock()
+        if clock() > self._broken_since + troubles.LASTING:
+            self._slot.trouble = troubles.describe(f"writing to the database in worker {self._slot.pid}", error)
+        if request:
+            self.report.abandoned.append(request.token)
+
+    def _collect_garbage(self) -> None:
+        """A sqlite3 connection that a handler dropped in mid-transaction keeps its locks until it is collected."""
+        if (began := clock()) >= self._collect_at:
+            gc.collect()
+            self._collect_at = began + (clock() - began) * 20
+
+    def sync(self) -> None:
+        """Make the recorded outcomes durable."""
+        if self.unsynced:
+            self.unsynced, began = False, clock()
+            try:
+                self._storage.sync()
+            except StorageError as error:
+                self.unsynced = True
+                self._broken.failed(error)
+            self._overhead += 0.2 * min(clock() - began, 2 * MOST_BUDGET)
+
+    def hold_back_if_unsynced(self, runs: list[Run]) -> float:
+        """After a sync that failed, jobs of ordered groups must go back. Returns how long to wait before that."""
+        if not (self.must_sync and self.unsynced):
+            return 0.0
+        _send_back(runs)
+        return _SYNC_AGAIN
+
+    def pause(self) -> float:
+        """How long to wait after an exchange that gave None."""
+        if self._barred:
+            return LOOK
+        return min(0.01 * 2 ** min(self._broken.failures, 8), 1.0) if self._broken.failures else 0.005
+
+    def _hold_in_isolation(self, request: Request, result: ClaimResult, began: float) -> list[Run]:
+        """The job is this worker's only one, so nothing is held up by waiting here."""
+        engine = self._engine
+
+        def wait(seconds: float) -> bool:
+            engine.waker.sleep(seconds)
+            return not engine.stopping
+
+        self.sync()
+        may_start = self._isolation.reserve(result.jobs[0], wait)
+        renewed = self._slot.fence_at - engine.lease * FENCE if self._storage.remote else clock()
+        runs = self._hold(request, result, max(began, renewed))
+        if not may_start:
+            _send_back(runs)
+        return runs
+
+    def _hold(self, request: Request, result: ClaimResult, began: float) -> list[Run]:
+        engine, slot, jobs, now = self._engine, self._slot, result.jobs, clock()
+        self._epoch = self._storage.now() - now
+        safe_until = began + engine.lease * FENCE
+        if self._storage.remote:
+            slot.fence_at = max(slot.fence_at, safe_until)
+        together = jobs[0].task in request.batches
+        at_once = len(jobs) if together else min(request.width, len(jobs))
+        start_by = [min(now + START_AT_ONCE, safe_until)] * at_once
+        start_by += [min(now + START_SOON, safe_until)] * (len(jobs) - at_once)
+        if request.rates:
+            promised = self._promised = result.at + request.start_within - self._epoch
+            start_by = [
+                min(by, promised) if j.task in request.rates else by for j, by in zip(jobs, start_by, strict=True)
+            ]
+            self._rate_slack = max(self._rate_slack * 0.8, _RATE_SLACK)
+        cells = slot.hold(request.token, zip([job.id for job in jobs], start_by, strict=True))
+        slot.busy_at, slot.batching = now, len(jobs) > at_once
+        if slot.batching:
+            engine.alert_keeper()
+        self._size_next(result, request)
+        self.must_sync = any(map(_is_ordered, jobs))
+        self.unsynced |= self.must_sync
+        engine.claimed += len(jobs)
+        token = request.token
+        runs = [Run(engine, job, token, cell, by) for job, cell, by in zip(jobs, cells, start_by, strict=True)]
+        if together:
+            runs[0].members = runs
+            return runs[:1]
+        return runs
+
+    def _size_next(self, result: ClaimResult, request: Request) -> None:
+        """Read no more rows next time than are likely to be taken."""
+        taken = len(result.jobs)
+        self._last_queue, self._first_queue = result.jobs[-1].queue, result.next_queue or ""
+        if taken == request.limit:
+            self._limit = taken * 4
+        elif result.more:
+            self._limit = min(2 * request.limit, max(8 * taken, request.limit * 7 // 8))
+        elif not result.emptied:
+            self._limit = max(taken * 5 // 4 + 1, request.limit // 3)
