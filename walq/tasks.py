@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, cas
 from .base.units import Duration, parse_duration
 from .client.client import Client, as_client
 from .client.default import get_client, listed_modules
+from .client.frameworks import notice_django
 from .client.job import Job
 from .config.schedules import Rule
 from .definitions import registry, scripts
@@ -86,6 +87,7 @@ class Task(TaskSpec, Enqueuer[P, R]):
         Enqueuer.__init__(self, self.name, self, {})
         update_wrapper(self, function, updated=())
         registry.register(self)
+        notice_django()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         return self.function(*args, **kwargs)

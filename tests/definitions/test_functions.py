@@ -119,6 +119,11 @@ def test_a_task_that_was_displaced_at_run_time_cannot_be_enqueued(client):
     assert (walq.Worker().drain(), job.wait(0)) == (1, "b")
 
 
+def test_a_factory_that_a_later_import_calls_again_is_no_reload(python):
+    main = "import jobs\nfirst = jobs.make('a')\nimport other\nfirst.prepare()"
+    assert "are both named 'jobs." in python("main.py", main=main, jobs=FACTORY, other="import jobs\njobs.make('b')")
+
+
 def test_a_local_task_that_calls_a_helper_is_not_taken_for_a_wrapper():
     def helper(): ...
 
@@ -170,11 +175,13 @@ def test_a_wrapper_may_supply_a_parameter(client, wrapped):
     assert (job.args, job.wait(0)) == ({"day": "2030-01-01"}, "session 2030")
 
 
-def test_a_wrapper_that_only_renames_parameters_keeps_the_functions_own(client):
+@pytest.mark.parametrize("parameters", ["x", "x, loudly=False", "x, *, loudly=False"])
+def test_a_wrapper_that_only_renames_parameters_keeps_the_functions_own(client, parameters):
     def year(day: date):
         return day.year
 
-    job = walq.task(functools.wraps(year)(lambda x: year(x))).enqueue(day=date(2030, 1, 1))
+    wrapper = eval(f"lambda {parameters}: year(x)", {"year": year})
+    job = walq.task(functools.wraps(year)(wrapper)).enqueue(day=date(2030, 1, 1))
     walq.Worker().drain()
     assert job.wait(0) == 2030
 

@@ -3,7 +3,11 @@
 import gc
 import os
 import sqlite3
+import subprocess
+import sys
+import textwrap
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -47,11 +51,28 @@ def test_the_log_stays_short_with_no_worker_and_no_more_jobs(client, database):
 
 
 @only_sqlite
+def test_the_log_is_reset_under_a_writer_that_never_pauses(client, database):
+    with closing(sqlite3.connect(database)) as connection:
+        with connection:
+            walq.ref("work").using(connection=connection).enqueue()
+            connection.execute("CREATE TABLE photos AS SELECT 0 AS data")
+        first = resets(database)
+        for _ in range(1000):  # 300 MB.
+            connection.execute("UPDATE photos SET data = randomblob(300000)")
+            time.sleep(0.005)  # The transaction's own work.
+            done = (resets(database) - first) % 2**32 >= 3
+            connection.commit()
+            if done:
+                break
+        assert done
+
+
+@only_sqlite
 def test_a_long_log_that_was_copied_is_not_copied_again_until_it_changes(client, database, monkeypatch):
-    looks, copies, real = [], [], (Wal.is_over, Wal.copy_locked)
+    looks, copies, real = [], [], (Wal.is_over, Wal.copy_in_snapshot)
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 45, 1))
     monkeypatch.setattr(Wal, "is_over", lambda *given: looks.append(None) or real[0](*given))
-    monkeypatch.setattr(Wal, "copy_locked", lambda *given, **more: copies.append(None) or real[1](*given, **more))
+    monkeypatch.setattr(Wal, "copy_in_snapshot", lambda *given, **more: copies.append(None) or real[1](*given, **more))
     with closing(sqlite3.connect(database)) as connection:
         with connection:
             walq.ref("work").using(connection=connection).enqueue()
@@ -108,6 +129,26 @@ def test_djangos_blocks_that_read_and_then_write_wait_for_workers(site, project)
         assert connections["other"].transaction_mode is None
     """)
     until(lambda: project.client.stats()["completed"] == 200)
+
+
+@only_sqlite
+def test_a_site_with_only_walq_tasks_is_set_up_and_they_join_its_atomic_blocks(client, database):
+    code = f"""
+        import django, walq
+        from django.conf import settings
+        settings.configure(DATABASES={{"default": {{"ENGINE": "django.db.backends.sqlite3", "NAME": {database!r}}}}})
+        django.setup()
+        from django.db import connection, transaction
+        work = walq.task(name="work")(lambda n: None)
+        walq.configure(walq.Client({database!r}))
+        for n in range(2):
+            with transaction.atomic():
+                assert work.enqueue(n).refresh().state == "pending"
+                transaction.set_rollback(n == 0)
+        assert connection.transaction_mode == "IMMEDIATE"
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
+    assert [job.args for job in client.jobs()] == [{"n": 1}]
 
 
 @only_sqlite

@@ -10,7 +10,8 @@ from ..errors import JobNotFound
 from ..storage import Storage
 from ..storage.records import JobRecord
 from .calls import Calls
-from .frameworks import driver_connection
+from .frameworks import driver_connection, notice_django
+from .frameworks.ambient import lock_holders
 
 R = TypeVar("R")
 
@@ -20,12 +21,15 @@ class BaseClient:
 
     def __init__(self, storage: Storage, connection: Any = None) -> None:
         self.storage, self._connection, self._calls = storage, connection, Calls()
+        notice_django()
 
     def _open_connection(self) -> Any:
         """The connection of the transaction that the caller is in, if any."""
         if (job := running.get()) is not None and job._connection is not None:
             same_queue = self.storage.same_queue(job._client.storage)
             return job._connection if same_queue else self._connection
+        if lock_holders and self._connection is None and not self.storage.remote:
+            return next(filter(None, (holder(self.storage.location) for holder in lock_holders)), None)
         return self._connection
 
     def _joined(self, connection: Any = None) -> Storage:

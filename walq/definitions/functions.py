@@ -33,10 +33,17 @@ def signature(function: Function) -> inspect.Signature:
     inner = signature(function.__wrapped__)
     if function.__code__.co_flags & _OPEN_ENDED:
         return inner
-    # A wrapper that only has other names for the same parameters is called by position.
-    both = [*own.parameters.values(), *inner.parameters.values()]
-    by_position = all(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in both)
-    return inner if by_position and len(own.parameters) == len(inner.parameters) else own
+    # A wrapper that only has other names for the same parameters, or further optional ones, is called by position.
+    (own_needed, own_all), (needed, by_position) = _positional(own), _positional(inner)
+    fits = len(own_needed) == len(needed) and len(own_all) >= len(by_position) == len(inner.parameters)
+    supplies_the_rest = own_needed == needed and not inner.parameters.keys() <= own.parameters.keys()
+    return inner if fits and not supplies_the_rest else own
+
+
+def _positional(found: inspect.Signature) -> tuple[list[str], list[str]]:
+    """The names of the parameters that are required, and of all that can be given by position."""
+    every = found.parameters.values()
+    return [p.name for p in every if p.default is p.empty], [p.name for p in every if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def annotation(function: Function, name: str) -> Any:

@@ -41,12 +41,16 @@ class Origin:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         return [function.__code__, *map(id, captured(function) + defaults)]
 
+    def is_reload_of(self, old: Origin) -> bool:
+        same_place = (self.path, self.loader) == (old.path, old.loader)
+        return same_place and self.load is not None and self.load is not old.load
+
     def gives_way_to(self, new: Origin) -> bool:
         if self.is_same_function(new) or (self.is_local and self.load is None):
             return True
         if self.path != new.path:
             return False
-        return self.load is None or new.load is None or (self.loader == new.loader and self.load is not new.load)
+        return self.load is None or new.load is None or new.is_reload_of(self)
 
 
 def clash(old: Origin, new: Origin, name: str) -> InvalidOption:

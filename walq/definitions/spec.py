@@ -57,7 +57,7 @@ class TaskSpec:
         from .codec import Codec
 
         own, holder = self._origin, self._name_holder
-        if not (holder.load is not None and holder.path == own.path) and not holder.is_same_function(own):
+        if not (holder.is_reload_of(own) or holder.is_same_function(own)):
             raise clash(own, holder, self.name)
         return Codec(self.name, self.function, batch=self.batch is not None)
 

@@ -1,6 +1,13 @@
 """The connections of other libraries, as `connection=`. Each module is loaded when its library's first one is met."""
 
+import sys
 from typing import Any
+
+
+def notice_django() -> None:
+    """In a Django process, make its connections to a queue's SQLite file safe, before any is handed to walq."""
+    if "django.db" in sys.modules:
+        from . import django  # noqa: F401
 
 
 def driver_connection(given: Any) -> Any:

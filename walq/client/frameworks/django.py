@@ -10,7 +10,8 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 
 from ...errors import InvalidOption, WalqError
-from ...storage.sqlite.application import adopt_if_queue
+from ...storage.sqlite.application import adopt_if_queue, file_of
+from .ambient import lock_holders
 
 
 def begin_immediately(connection: Any) -> None:
@@ -36,6 +37,18 @@ def on_each_file(share: Callable[[Any], None]) -> None:
 def _share_if_queue(connection: Any) -> None:
     if adopt_if_queue(connection.connection):
         begin_immediately(connection)
+
+
+def lock_holder(location: str) -> Any:
+    """This thread's connection, if its transaction may hold that file's lock. A write must join it, or wait in vain."""
+    for connection in connections.all(initialized_only=True) if settings.configured else ():
+        driver = connection.connection
+        if connection.vendor == "sqlite" and driver and driver.in_transaction and file_of(driver) == location:
+            return connection
+    return None
+
+
+lock_holders.append(lock_holder)
 
 
 def driver_connection(given: Any) -> Any:

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
-from ...errors import StorageError
+from ...errors import DatabaseBusy, StorageError
 from ..sql.database import Session
 from .place import Place, connect_plainly, inode, remove_foreign_log
 from .pool import Pool
@@ -24,6 +24,9 @@ _LOOK_AGAIN = 0.05
 _HELD_UP = 0.2
 """The pause after a checkpoint that a reader cut short."""
 _LOCK_TIMEOUT = 1.0
+_GAP = 1e-5
+_CATCH_UP = 3
+_OVERGROWN = 3 * SHARED_PAGES
 _FUNCTION = "walq_connection"
 
 
@@ -114,11 +117,40 @@ def _is_locked(connection: sqlite3.Connection) -> bool:
     return False
 
 
-def _checkpoint(path: str, wal: Wal) -> bool:
-    """Whether the log was copied whole."""
-    return _with_pool(
-        path, lambda pool: pool.run(lambda guard: pool.run(partial(wal.copy_locked, guard, lock_timeout=_LOCK_TIMEOUT)))
-    )
+def _checkpoint(wal: Wal, pool: Pool) -> bool:
+    """Whether the log was copied whole.
+
+    A snapshot is guard enough, and fails no transaction of the application. But a writer that never pauses begins each
+    transaction before the copy is complete, and so never resets the log. Only the write lock makes it wait.
+    """
+
+    def copy(guard: sqlite3.Connection) -> bool:
+        try:
+            if (copier := pool.try_take(loan := object())) is None:  # The process is forking.
+                return False
+            for _ in range(_CATCH_UP):
+                pages, copied = wal.copy_in_snapshot(guard, copier)
+                if pages != copied or not wal.has_passed(wal.position()):
+                    break
+            if pages <= _OVERGROWN or pages != copied:
+                return pages == copied
+            _slip_in(guard)
+            return wal.copy_whole(copier)
+        finally:
+            pool.give_back(loan)
+
+    return pool.run(copy)
+
+
+def _slip_in(guard: sqlite3.Connection) -> None:
+    """Take the write lock between two transactions, which may be only microseconds apart."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+    while _is_locked(guard):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(_GAP)
+    if not guard.in_transaction:
+        raise DatabaseBusy("the write lock was never free")
 
 
 def _watch(path: str, file: int | None) -> None:
@@ -129,7 +161,7 @@ def _watch(path: str, file: int | None) -> None:
             # Opening new files could pair them with the old log.
             in_place = inode(path) == file and os.path.exists(f"{path}-shm")
             if in_place and wal.is_over(SHARED_PAGES) and wal.has_passed(copied):
-                if _checkpoint(path, wal):
+                if _with_pool(path, partial(_checkpoint, wal)):
                     copied = wal.position()
                 else:
                     time.sleep(_HELD_UP)

@@ -109,19 +109,25 @@ class Wal:
 
     def checkpoint(self, guard: sqlite3.Connection, copier: sqlite3.Connection) -> None:
         """Leaves `guard` in a transaction. Most of a long log is copied while others go on writing."""
-        if self.is_long:
-            guard.execute("BEGIN")
-            guard.execute("SELECT 1 FROM walq_meta LIMIT 1").fetchall()
-            if self._copy(copier)[0] < 0:
-                return
-            guard.rollback()
-        self.copy_locked(guard, copier, self._limit)
+        if not self.is_long or self.copy_in_snapshot(guard, copier)[0] >= 0:
+            self.copy_locked(guard, copier, self._limit)
 
     def copy_locked(
         self, guard: sqlite3.Connection, copier: sqlite3.Connection, limit: int = 0, lock_timeout: float = 0.001
-    ) -> bool:
-        """Take the write lock, and keep it. Returns whether the log is within `limit` pages, or copied whole."""
+    ) -> None:
+        """Take the write lock, and keep it."""
         execute_waiting(guard, "BEGIN IMMEDIATE", (), lock_timeout)
+        self.copy_whole(copier, limit)
+
+    def copy_in_snapshot(self, guard: sqlite3.Connection, copier: sqlite3.Connection) -> tuple[int, int]:
+        guard.execute("BEGIN")
+        guard.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
+        progress = self._copy(copier)
+        guard.rollback()
+        return progress
+
+    def copy_whole(self, copier: sqlite3.Connection, limit: int = 0) -> bool:
+        """While another connection holds the write lock. Whether the log is within `limit` pages, or copied whole."""
         for _ in range(3):
             if not self.is_over(limit):
                 return True
