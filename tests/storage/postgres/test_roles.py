@@ -13,7 +13,7 @@ from ...support import drivers
 from ...support.harness import Project
 from ..test_migration import role
 
-MANUAL = Path(__file__).parents[2] / "docs" / "postgresql.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "postgresql.md"
 OWN_SCHEMA = "&options=-csearch_path%3Dqueue"
 JOBS = """
 @walq.task(group="{n}", rate="100/s", unique="{n}")
