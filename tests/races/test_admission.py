@@ -11,6 +11,7 @@ import pytest
 
 import walq
 
+from ..support import drivers
 from ..support.harness import until
 from .support import BASIC, assert_uncharged, completed
 from .test_groups import most_at_once
@@ -229,6 +230,7 @@ def test_a_raised_and_a_lowered_limit_apply_to_jobs_that_were_parked(project):
     client.pause(task="jobs.wait")
     jobs = client.enqueue_many(wait.prepare(name=str(n)) for n in range(10))
     passes_over(project)
+    until(lambda: drivers.run(project.database, "SELECT count(*) FROM walq_jobs WHERE park <> 0") == [(10,)])
     client.resume(task="jobs.wait")
 
     def settles_at(started, ended):

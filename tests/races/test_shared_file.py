@@ -67,6 +67,19 @@ def test_the_log_is_reset_under_a_writer_that_never_pauses(client, database):
         assert done
 
 
+def test_the_first_job_of_all_may_be_enqueued_by_name_in_an_open_transaction(tmp_path):
+    (tmp_path / "queue.toml").write_text("modules = []")
+    with (
+        walq.Client.from_config(tmp_path / "queue.toml") as client,
+        closing(sqlite3.connect(tmp_path / "queue.db")) as shop,
+    ):
+        shop.execute("CREATE TABLE orders (id)")
+        with shop:
+            shop.execute("INSERT INTO orders VALUES (1)")
+            walq.ref("work").using(client=client, connection=shop).enqueue()
+        assert [job.task for job in client.jobs()] == ["work"]
+
+
 @only_sqlite
 def test_a_long_log_that_was_copied_is_not_copied_again_until_it_changes(client, database, monkeypatch):
     looks, copies, real = [], [], (Wal.is_over, Wal.copy_in_snapshot)

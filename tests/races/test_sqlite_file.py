@@ -6,6 +6,7 @@ import sqlite3
 import time
 from contextlib import closing
 
+from ..support import drivers
 from ..support.harness import until
 from .support import BASIC, QUIET, assert_each_ran_once, assert_uncharged, enqueue_range, held
 
@@ -73,6 +74,7 @@ def test_a_half_read_listing_does_not_let_the_wal_grow(sqlite_project):
         "@walq.task\ndef noop(text: str): ...", QUIET + '[retention]\ncompleted.count = "unlimited"'
     )
     client, thousand = project.client, [project.task("noop").prepare(text="x" * 100)] * 1000
+    drivers.run(project.database, "CREATE TABLE orders (id)")  # A shared file's log is checkpointed at 2 MB, not at 8.
     first = [job.id for _ in range(2) for job in client.enqueue_many(thousand)]
     listing = client.jobs()
     seen = [next(listing).id for _ in range(10)]

@@ -201,7 +201,7 @@ class Server:
             connection.close()
 
     def _read_clock(self, connection: Connection) -> bool:
-        """Learn how the server's clock stands to this machine's, to within half a round trip."""
+        """Learn how the server's clock stands to this machine's, to within a round trip, and never ahead of it."""
         try:
             before = _elapsed()
             with closing(connection.execute("SELECT extract(epoch FROM clock_timestamp())::float8")) as cursor:
@@ -209,9 +209,8 @@ class Server:
         except psycopg.OperationalError:
             return False
         self._offset_at = after = _elapsed()
-        offset = server - (before + after) / 2
-        if self._offset is None or abs(offset - self._offset) > after - before:
-            self._offset = offset
+        if self._offset is None or not server - after <= self._offset <= server - before:
+            self._offset = server - after
         return True
 
     def now(self, lock_timeout: float) -> float:

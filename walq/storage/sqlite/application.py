@@ -88,15 +88,17 @@ def file_of(connection: sqlite3.Connection) -> str:
     return path and os.path.realpath(path)
 
 
+def holds_queue(connection: sqlite3.Connection) -> bool:
+    session = SqliteSession(connection, "the connection")
+    return bool(session.rows("SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'"))
+
+
 def adopt_if_queue(connection: sqlite3.Connection) -> bool:
     """For a framework's connection, which may be to any database. Whether that holds a queue."""
     if _known(connection):
         return True
     with suppress(StorageError):  # The application's own statement will meet the same error.
-        tables = SqliteSession(connection, "the connection").rows(
-            "SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'"
-        )
-        if tables and (path := file_of(connection)):
+        if holds_queue(connection) and (path := file_of(connection)):
             adopt(connection, path)
             return True
     return False

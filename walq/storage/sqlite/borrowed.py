@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ...errors import InvalidOption, StorageError
@@ -10,7 +10,7 @@ from ..sql.borrowed import Borrowed
 from ..sql.database import LOCK_TIMEOUT, VERSION, Database, Session
 from ..sql.migrating import blame_version, outdated
 from . import room, schema
-from .application import adopt, file_of
+from .application import adopt, file_of, holds_queue
 from .session import SqliteSession, translate
 
 _MARK_SHARED = "INSERT OR IGNORE INTO walq_meta VALUES ('shared', 1)"
@@ -39,8 +39,13 @@ class BorrowedDatabase(Borrowed):
         self._connection: sqlite3.Connection = connection
         self._adopted = None if own else adopt(connection, path)
 
+    def read(self) -> AbstractContextManager[Session]:
+        if self._adopted and self._connection.in_transaction and not holds_queue(self._connection):
+            return self.write()  # Which creates the tables.
+        return self._session()
+
     @contextmanager
-    def read(self) -> Iterator[Session]:
+    def _session(self) -> Iterator[Session]:
         if not self._connection.in_transaction:
             self._owner.connect()
         factory, self._connection.text_factory = self._connection.text_factory, str
@@ -56,7 +61,7 @@ class BorrowedDatabase(Borrowed):
     @contextmanager
     def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> Iterator[Session]:
         connection = self._connection
-        with self.read() as session:
+        with self._session() as session:
             autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
             if not connection.in_transaction and not autocommit:
                 session.run("BEGIN IMMEDIATE")  # As sqlite3 itself would before a write.
