@@ -81,10 +81,10 @@ def test_charts_cover_their_period_and_outlive_the_jobs(client, clock, task):
     assert all(figure in words(hour) for figure in ("2 completed", "1 failed", "20s mean"))
     throughput, failures, waits = (text.split("|") for text in re.findall(r'data-readings="([^"]*)"', hour.text))
     assert throughput == ["0 completed"] * 59 + ["2 completed"]
-    assert (failures[-1], waits[-2:]) == ("1 failed, 0 retried", ["no runs", "waited 20s on average"])
+    assert (failures[-1], waits[-2:]) == ("1 failed, 0 retried, 0 crashed", ["no runs", "waited 20s on average"])
     assert "9 completed" in words(web.get("/?period=day"))
     assert re.search("0 completed.* 1 failed", words(web.get("/?queue=mail")))
-    assert "shop.work 9 0 1" in words(web.get("/tasks?period=day"))
+    assert "shop.work 9 0 0 1" in words(web.get("/tasks?period=day"))
 
 
 def test_paging_visits_each_matching_job_once_in_both_directions(web, task):

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from ..base.text import counted
 from ..client import Client
 from ..client.changes import DELETE, selection
 from ..errors import Conflict, InvalidOption, JobNotFound
 from ..storage.records import WAITING, Selection, State
 from .common import Group, Json, Queue, States, Task, Yes, confirm, filters, open_client
-from .output import complain, counted, print_json, say
+from .output import complain, print_json, say
 
 Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", help="The jobs, unless filters choose them.")]
 

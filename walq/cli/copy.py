@@ -8,11 +8,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from setproctitle import setproctitle
 
+from ..base.text import counted
 from ..errors import Conflict
 from ..storage.protocol import OlderSchema
 from ..storage.sql import copying, migrating
 from ..storage.sql.store import SqlStorage
-from .output import counted, say
+from .output import say
 from .places import PLACE, last_id_if_stopped, open_sql
 
 

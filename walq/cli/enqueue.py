@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import options
+from ..base.text import counted
 from ..base.units import parse_duration
 from ..client import Client
 from ..client.default import configure
@@ -21,7 +22,7 @@ from ..storage.records import FINISHED, State
 from ..tasks import Enqueuer, ref
 from .arguments import is_redirected, preparer, progress_bar, read_lines
 from .common import Json, open_client
-from .output import complain, counted, note, print_json
+from .output import complain, note, print_json
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:

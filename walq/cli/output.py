@@ -49,10 +49,6 @@ def compact(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def counted(number: int, noun: str = "job") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def moment(time: datetime | None) -> str:
     """In the local time zone, which it names by offset."""
     return "" if time is None else time.astimezone().isoformat(" ", "seconds")

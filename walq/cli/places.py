@@ -1,12 +1,12 @@
 """Opening a queue that is named on the command line."""
 
+from ..base.text import counted
 from ..config import Config, load_config
 from ..errors import Conflict, DatabaseBusy, InvalidOption
-from ..inspect.explain import live_workers
 from ..storage import Settings, Storage, open_storage, url_scheme
+from ..storage.liveness import live_workers
 from ..storage.sql.database import Served
 from ..storage.sql.store import SqlStorage
-from .output import counted
 
 PLACE = "a SQLite file, a postgresql:// URL, or a queue.toml that names either"
 

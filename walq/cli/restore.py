@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from ..base.text import counted
 from ..client.default import config_path
 from ..config import Config, load_config
 from ..errors import InvalidOption
@@ -16,7 +17,7 @@ from ..storage import url_scheme
 from ..storage.sql import copying
 from ..storage.sqlite.restore import Target, open_backup
 from .common import Yes, confirm
-from .output import counted, say
+from .output import say
 from .places import last_id_if_stopped, open_place, open_sql
 
 

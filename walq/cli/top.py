@@ -19,39 +19,30 @@ from rich.live import Live
 from rich.text import Text
 
 from .. import options
-from ..base.units import format_duration
+from ..base.text import counted, duration
 from ..client import Client
 from ..client.job import Job
 from ..client.stats import Stats
 from ..errors import StorageError
 from ..inspect.explain import WorkerView, read_workers
+from ..inspect.runs import Runs, read_runs
 from ..options import fields
 from ..storage.records import State
 from .common import Json, open_client
-from .output import console, counted, line, print_json, relative, table
+from .output import console, line, print_json, relative, table
 from .show import describe_progress
 from .stats import queues_table
 from .workers import workers_table
 
 _RECENT = 300
-_ALL_TIME = 2**31 - 1
 _MOST_RUNNING = 50
-
-
-class Activity(Struct):
-    """One task's recent runs. `ran` and `waited` are seconds, summed over the `runs`."""
-
-    runs: int = 0
-    outcomes: dict[str, int] = {}
-    ran: float = 0.0
-    waited: float = 0.0
 
 
 class Frame(Struct, frozen=True):
     at: float
     completed: int
     stats: Stats
-    tasks: dict[str, Activity]
+    tasks: dict[str, Runs]
     running: list[Job[Any]]
     workers: list[WorkerView]
 
@@ -59,13 +50,10 @@ class Frame(Struct, frozen=True):
 def _read(client: Client) -> Frame:
     storage = client.storage
     now = storage.now()
-    completed = sum(tally.runs for tally in storage.run_stats(0, _ALL_TIME) if tally.outcome == State.COMPLETED)
-    tasks: dict[str, Activity] = {}
-    for tally in storage.run_stats(now - _RECENT, _ALL_TIME):
-        if tally.task and tally.outcome not in (State.CANCELLED, State.EXPIRED):
-            task = tasks.setdefault(tally.task, Activity())
-            task.outcomes[tally.outcome] = task.outcomes.get(tally.outcome, 0) + tally.runs
-            task.runs, task.ran, task.waited = task.runs + tally.runs, task.ran + tally.ran, task.waited + tally.waited
+    completed = sum(record.runs for record in read_runs(storage, 0) if record.outcome == State.COMPLETED)
+    tasks: dict[str, Runs] = {}
+    for record in read_runs(storage, now - _RECENT):
+        tasks.setdefault(record.task, Runs()).add(record)
     tasks = dict(sorted(tasks.items(), key=lambda item: -item[1].runs))
     running = list(islice(client.jobs(State.RUNNING), _MOST_RUNNING))
     return Frame(now, completed, client.stats(), tasks, running, read_workers(storage))
@@ -78,17 +66,13 @@ def _draw(frame: Frame, heading: str, height: int) -> RenderableType:
     if frame.stats.paused_tasks:
         parts.append(Text(line(f"paused tasks: {', '.join(frame.stats.paused_tasks)}")))
     if frame.tasks:
-        outcomes = ["completed", "retried", "failed"]
+        outcomes = ["completed", "retried", "crashed", "failed"]
         rows = [
-            [
-                name,
-                *(task.outcomes.get(outcome, 0) for outcome in outcomes),
-                *(format_duration(seconds / task.runs) for seconds in (task.ran, task.waited)),
-            ]
-            for name, task in islice(frame.tasks.items(), room)
+            [name, *(runs[outcome] for outcome in outcomes), duration(runs.mean_run), duration(runs.mean_wait)]
+            for name, runs in islice(frame.tasks.items(), room)
         ]
         numbers = [*outcomes, "mean run", "mean wait"]
-        parts += ["", table([f"last {format_duration(_RECENT)}", *numbers], rows, right=numbers)]
+        parts += ["", table([f"last {duration(_RECENT)}", *numbers], rows, right=numbers)]
     if frame.running:
         running = [
             [str(job.id), job.task, relative(job.started_at, frame.at), describe_progress(job.progress)[:60]]

@@ -2,7 +2,7 @@
 
 from rich.table import Table
 
-from ..base.units import format_duration
+from ..base.text import duration
 from ..inspect.explain import WorkerView, read_workers
 from .common import Json, open_client
 from .output import console, print_json, say, table
@@ -17,7 +17,7 @@ def workers_table(views: list[WorkerView], now: float) -> Table:
             ", ".join(view.queues) or "all",
             view.state,
             len(view.jobs),
-            *(format_duration(max(now - time.timestamp(), 0)) for time in (view.started_at, view.seen_at)),
+            *(duration(now - time.timestamp()) for time in (view.started_at, view.seen_at)),
         ]
         for view in views
     ]

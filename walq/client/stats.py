@@ -66,10 +66,9 @@ def summarize(counts: Iterable[Count], paused: Iterable[tuple[str, str]], now: f
 
 
 def read_schedules(storage: Storage) -> list[Schedule]:
-    from ..storage.liveness import is_live  # Loads psutil, which a producer otherwise does without.
+    from ..storage.liveness import live_workers  # Loads psutil, which a producer otherwise does without.
 
-    workers, now = storage.workers(), storage.now()
-    declared = {name for worker in workers if is_live(worker, now) for name in worker.info.schedules}
+    declared = {name for worker in live_workers(storage) for name in worker.schedules}
     return [_schedule(record, not record.declared or record.name in declared) for record in storage.schedules()]
 
 

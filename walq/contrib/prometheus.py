@@ -1,18 +1,21 @@
 """A prometheus-client collector. Every value is read from the database, so any process reports the whole queue."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from ..client import Client
 from ..client.default import get_client
+from ..client.stats import QueueStats, summarize
 from ..definitions.definition import Definition
 from ..errors import WalqError
 from ..extras import require
+from ..inspect.runs import OUTCOMES, Histogram, read_totals
 from ..runtime.logs import Trouble
 from ..storage import Storage
-from ..storage.records import DURATIONS, Count, GroupRecord, RunStats, ScheduleRecord, State, WorkerInfo
+from ..storage.liveness import live_workers
+from ..storage.records import DURATIONS, GroupRecord, ScheduleRecord, State, WorkerInfo
 
 with require("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -21,19 +24,12 @@ with require("prometheus"):
 
 __all__ = ["QueueCollector"]
 
-_RUNS = ("completed", "failed", "retried", "snoozed", "crashed")
-_OUTCOMES = (*_RUNS, "cancelled", "expired")
-"""Most cancelled and all expired jobs never ran, so they are counted and not timed."""
-_ALL_TIME = 2**31 - 1
-
 
 class _Reading(NamedTuple):
-    now: float = 0.0
-    counts: Sequence[Count] = ()
-    tallies: Sequence[RunStats] = ()
+    queues: Mapping[str, QueueStats] = {}
+    tasks: Mapping[tuple[str, str], Histogram] = {}
     workers: Sequence[WorkerInfo] = ()
-    paused: Sequence[tuple[str, str]] = ()
-    tasks: Sequence[Definition] = ()
+    lost: int = 0
     stopped: Sequence[GroupRecord] = ()
     schedules: Sequence[ScheduleRecord] = ()
 
@@ -61,13 +57,14 @@ class QueueCollector(Collector):
 
 
 def _read(storage: Storage) -> _Reading:
-    counts, tallies, workers, now = storage.counts(), storage.run_stats(0, _ALL_TIME), storage.workers(), storage.now()
-    # With no keeper left to expire them, the workers of a dead tree stay registered.
-    living = [worker.info for worker in workers if now < worker.seen_at + worker.info.lease]
-    tasks = [Definition.read(stored) for stored in storage.catalog().values()]
-    return _Reading(
-        now, counts, tallies, living, storage.paused(), tasks, storage.stopped_groups(), storage.schedules()
-    )
+    (ended, lost), workers = read_totals(storage), live_workers(storage)
+    # A queue that has emptied keeps its series, at zero.
+    named = {queue for queue, _ in ended}.union(*(worker.queues for worker in workers))
+    queues = dict.fromkeys(named, QueueStats(dict.fromkeys(State, 0)))
+    queues |= summarize(storage.counts(), storage.paused(), storage.now()).queues
+    # Each outcome of each known task starts at zero, or increase() would miss its first failure.
+    tasks = {(task.options.queue, task.name): Histogram() for task in map(Definition.read, storage.catalog().values())}
+    return _Reading(queues, tasks | ended, workers, lost, storage.stopped_groups(), storage.schedules())
 
 
 def _up(up: bool) -> Metric:
@@ -76,13 +73,12 @@ def _up(up: bool) -> Metric:
 
 def _families(reading: _Reading) -> Iterator[Metric]:
     yield from _queues(reading)
-    yield from _tasks([tally for tally in reading.tallies if tally.outcome in _OUTCOMES], reading.tasks)
-    workers = GaugeMetricFamily("walq_workers", "Workers whose lease is being renewed.", labels=["pool"])
+    yield from _tasks(reading.tasks)
+    workers = GaugeMetricFamily("walq_workers", "Live workers.", labels=["pool"])
     for pool, number in sorted(Counter(worker.pool for worker in reading.workers).items()):
         workers.add_metric([pool], number)
     yield workers
-    lost = sum(tally.runs for tally in reading.tallies if tally.outcome == "worker_lost")
-    yield CounterMetricFamily("walq_workers_lost", "Workers that died, were killed or lost their lease.", lost)
+    yield CounterMetricFamily("walq_workers_lost", "Workers that died, were killed or lost their lease.", reading.lost)
     skipped = CounterMetricFamily("walq_schedule_skips", "Due times that got no job.", labels=["schedule"])
     for schedule in reading.schedules:
         if schedule.declared or schedule.skipped:  # An application may add one for each of its users.
@@ -101,43 +97,26 @@ def _queues(reading: _Reading) -> list[Metric]:
         "walq_stopped_groups", "Ordered groups whose first job has failed or expired.", labels=["queue"]
     )
     stopped_in = Counter(group.queue for group in reading.stopped)
-    counts = {(count.queue, count.state): count for count in reading.counts}
-    paused_queues = {name for kind, name in reading.paused if kind == "queue"}
-    # A queue that has emptied keeps its series, at zero.
-    queues = {queue for queue, _ in counts} | {tally.queue for tally in reading.tallies if tally.queue}
-    for queue in sorted(queues.union(paused_queues, *(worker.queues for worker in reading.workers))):
-        for state in State:
-            count = counts.get((queue, state)) or Count(queue, state, 0)
-            jobs.add_metric([queue, state.value], count.jobs)
-            if state == State.PENDING:
-                age.add_metric([queue], 0 if count.oldest is None else max(reading.now - count.oldest, 0))
-        paused.add_metric([queue], queue in paused_queues)
+    for queue, stats in sorted(reading.queues.items()):
+        for state, number in stats.counts.items():
+            jobs.add_metric([queue, state.value], number)
+        age.add_metric([queue], stats.oldest_wait)
+        paused.add_metric([queue], stats.paused)
         served.add_metric([queue], sum(not worker.queues or queue in worker.queues for worker in reading.workers))
         stopped.add_metric([queue], stopped_in[queue])
     return [jobs, age, paused, served, stopped]
 
 
-def _tasks(tallies: Sequence[RunStats], known: Sequence[Definition]) -> list[Metric]:
+def _tasks(tasks: Mapping[tuple[str, str], Histogram]) -> list[Metric]:
     labels = ["queue", "task"]
     outcomes = CounterMetricFamily("walq_outcomes", "Jobs and runs that ended, by how.", labels=[*labels, "outcome"])
     durations = HistogramMetricFamily("walq_run_duration_seconds", "How long runs took.", labels=labels)
     waits = CounterMetricFamily("walq_wait_seconds", "Time from being due to starting, over all runs.", labels=labels)
-    by_task: defaultdict[tuple[str, str], list[RunStats]] = defaultdict(list)
-    # Each outcome of each known task starts at zero, or increase() would miss its first failure.
-    by_task.update({(task.options.queue, task.name): [] for task in known})
-    for tally in tallies:
-        by_task[tally.queue, tally.task].append(tally)
-    for key, own in sorted(by_task.items()):
-        for outcome in _OUTCOMES:
-            outcomes.add_metric([*key, outcome], sum(tally.runs for tally in own if tally.outcome == outcome))
-        runs = [tally for tally in own if tally.outcome in _RUNS]
-        within = accumulate(sum(t.runs for t in runs if t.bucket == bucket) for bucket in range(len(DURATIONS)))
-        buckets = [(floatToGoString(bound), number) for bound, number in zip(DURATIONS, within, strict=True)]  # type: ignore[no-untyped-call]
-        durations.add_metric(key, buckets, _total([tally.ran for tally in runs]))
-        waits.add_metric(key, _total([tally.waited for tally in runs]))
+    bounds = [floatToGoString(bound) for bound in DURATIONS]  # type: ignore[no-untyped-call]
+    for key, runs in sorted(tasks.items()):
+        for outcome in OUTCOMES:
+            outcomes.add_metric([*key, outcome], runs[outcome])
+        # Compaction adds the same floats in another order, and Prometheus takes the slightest fall for a reset.
+        durations.add_metric(key, list(zip(bounds, accumulate(runs.buckets), strict=True)), round(runs.ran, 3))
+        waits.add_metric(key, round(runs.waited, 3))
     return [outcomes, durations, waits]
-
-
-def _total(seconds: Sequence[float]) -> float:
-    """Compaction adds the same floats in another order, and Prometheus takes the slightest fall for a reset."""
-    return round(sum(seconds), 3)

@@ -13,13 +13,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import events
+from ..base.text import counted
 from ..client.changes import CANCEL, RETRY, Change
 from ..config import schedules
 from ..errors import InvalidOption
 from ..storage.records import State
 from . import inputs
 from .figures import Figures, figures_of
-from .formats import counted
 from .render import message
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from .formats import duration, short
+from ..base.text import duration
+from .formats import short
 from .history import Series
 
 _ROUND_COUNTS = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30)
@@ -33,7 +34,7 @@ def _ticks(top: float, label: Callable[[float], str]) -> list[str]:
 
 
 def _bars(series: Series, columns: Sequence[str]) -> Chart:
-    stacks = [[getattr(runs, column) for column in columns] for runs in series.steps]
+    stacks = [[runs[column] for column in columns] for runs in series.steps]
     highest = max(map(sum, stacks))
     top, paths = round_up(highest), dict.fromkeys(columns, "")
     for x, stack in enumerate(stacks):
@@ -57,7 +58,7 @@ def throughput(series: Series) -> Chart:
 
 
 def failures(series: Series) -> Chart:
-    return _bars(series, ("failed", "retried"))
+    return _bars(series, ("failed", "retried", "crashed"))
 
 
 def waiting(series: Series) -> Chart:
@@ -66,10 +67,10 @@ def waiting(series: Series) -> Chart:
     longest = max(values)
     top = next((top for top in _ROUND_SECONDS if top >= longest), 3600 * round_up(longest / 3600))
     readings = ["no runs" if wait is None else f"waited {duration(wait)} on average" for wait in waits]
-    return Chart(_curve(values, top), _ticks(top, duration), readings, not series.total.count)
+    return Chart(_curve(values, top), _ticks(top, duration), readings, not series.total.runs)
 
 
 def sparkline(series: Series) -> dict[str, str]:
     # The step under way would always look like a fall.
-    values = [runs.count for runs in series.steps[:-1]]
+    values = [runs.runs for runs in series.steps[:-1]]
     return _curve(values, max(*values, 1))

@@ -6,7 +6,8 @@ from datetime import datetime
 
 import msgspec
 
-from ..base.units import format_duration
+from ..base.text import counted as counted
+from ..base.text import duration
 from ..client.job import to_datetime
 
 LONGEST_TEXT = 20_000
@@ -24,14 +25,6 @@ def short(value: float) -> str:
         if value >= size * 0.9995:
             return f"{value / size:.3g}{suffix}"
     return f"{value:g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def duration(seconds: float | None) -> str:
-    return "\N{EN DASH}" if seconds is None else format_duration(max(seconds, 0))
 
 
 def moment(time: datetime | float) -> datetime:

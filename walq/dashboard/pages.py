@@ -6,8 +6,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from ..client.changes import selection
-from ..inspect.explain import live_workers, read_workers
+from ..inspect.explain import read_workers
 from ..options import UNLIMITED
+from ..storage.liveness import live_workers
 from . import inputs
 from .figures import MOST_CAUSES, MOST_GROUPS, figures_of
 from .history import PERIODS

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..base.units import format_duration
+from ..base.text import duration
 from ..client import Client
 from ..client.job import Job, to_datetime
 from ..definitions.definition import Definition
 from ..storage import Storage
-from ..storage.liveness import is_live
+from ..storage.liveness import is_live, live_workers
 from ..storage.records import FINISHED, STOPS_AT_FAILURE, WAITING, JobRecord, Selection, State, WorkerInfo
 
 _PARENTS_NAMED = 10
@@ -26,11 +26,6 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     kind: str
     text: str
     head: int | None = None
-
-
-def live_workers(storage: Storage) -> list[WorkerInfo]:
-    workers, now = storage.workers(), storage.now()
-    return [worker.info for worker in workers if is_live(worker, now)]
 
 
 class WorkerView(Struct, frozen=True):
@@ -107,7 +102,7 @@ def _obstacles(storage: Storage, record: JobRecord) -> list[Reason]:
 def _time(job: JobRecord, now: float) -> Iterator[Reason]:
     if job.due > now:
         what = "its next attempt" if job.attempts else "it"
-        yield Reason("not_due", f"{what} is not due for another {format_duration(job.due - now)}")
+        yield Reason("not_due", f"{what} is not due for another {duration(job.due - now)}")
 
 
 def _parents(storage: Storage, job: JobRecord) -> Iterator[Reason]:
@@ -184,7 +179,7 @@ def _stopping(storage: Storage, job: JobRecord) -> Iterator[Reason]:
 def _rate(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reason]:
     key = job.rate_key or task.shared_rate_key()
     if (rate := task.options.rate) and (frees_at := storage.rate_frees_at(key, rate)) is not None:
-        wait = format_duration(max(frees_at - storage.now(), 0))
+        wait = duration(frees_at - storage.now())
         yield Reason("rate", f"the rate of {rate} for {key!r} is used up; the next start is allowed in {wait}")
 
 
@@ -192,7 +187,7 @@ def _batch(storage: Storage, job: JobRecord, task: Definition) -> Iterator[Reaso
     if task.batch is None or job.state != State.PENDING:
         return
     size = task.batch.size
-    gathered = storage.get(storage.find(Selection((State.PENDING,), job.queue, job.task), None, size))
-    left = min((other.due for other in gathered), default=0) + task.batch.wait - storage.now()
-    if len(gathered) < size and left > 0:
-        yield Reason("batch", f"its batch has {len(gathered)} of {size} jobs, and waits {format_duration(left)} more")
+    waiting = storage.get(storage.find(Selection((State.PENDING,), job.queue, job.task), None, size))
+    left = min((other.due for other in waiting), default=0) + task.batch.wait - storage.now()
+    if len(waiting) < size and left > 0:
+        yield Reason("batch", f"its batch has {len(waiting)} of {size} jobs, and waits {duration(left)} more")

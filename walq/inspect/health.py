@@ -26,7 +26,7 @@ from ..storage.sql import migrating
 from ..storage.sql.store import SqlStorage
 from ..storage.sqlite import locks, schema
 from ..storage.sqlite.wal import can_lose_commits
-from .explain import how_to_go_on, live_workers, why_waiting
+from .explain import how_to_go_on, why_waiting
 
 _MIB = 1024 * 1024
 _LARGE_WAL = 64 * _MIB
@@ -216,7 +216,7 @@ def _integrity(storage: SqlStorage) -> _Finding:
 
 
 def _workers(client: Client) -> _Finding:
-    if not (live := live_workers(client.storage)):
+    if not (live := liveness.live_workers(client.storage)):
         return Status.FAILED, "no worker is running; start walq-supervise"
     # An application that runs its workers in-process has none of the configured pools.
     supervised = {worker.pool for worker in live if worker.supervisor_pid != worker.pid}
@@ -233,7 +233,7 @@ def _progress(client: Client) -> _Finding:
     roles |= {worker.info.supervisor_pid: "supervisor" for worker in here if worker.info.supervisor_pid not in roles}
     found = [f"{role} {pid} is stopped" for pid, role in roles.items() if pid and machine.is_stopped(pid)]
     for worker in workers:
-        if liveness.is_renewed(worker, now):
+        if liveness.is_tree_live(worker, now):
             found += [f"on {worker.info.host}, {line}" for line in worker.trouble.splitlines()]
     if found:
         return Status.FAILED, "; ".join(dict.fromkeys(found))

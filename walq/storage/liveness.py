@@ -1,11 +1,14 @@
-"""Whether a registered worker is still there, as far as its record and this machine can tell at a glance."""
+"""Whether a registered worker is still there, as far as its record and this machine can tell at a glance.
+
+Only a keeper ends a lease, and it goes by more than a glance: see worker/keeper/leases.py.
+"""
 
 from ..base import machine
-from .protocol import CLOCK_STEP
+from .protocol import CLOCK_STEP, Storage
 from .records import WorkerInfo, WorkerRecord
 
 
-def is_renewed(worker: WorkerRecord, now: float) -> bool:
+def _is_renewed(worker: WorkerRecord, now: float) -> bool:
     """Whether it has shown a sign of life within its lease."""
     return -CLOCK_STEP < now - worker.seen_at <= worker.info.lease
 
@@ -17,7 +20,17 @@ def is_here(info: WorkerInfo) -> bool:
 
 def is_live(worker: WorkerRecord, now: float) -> bool:
     """A dead worker stays registered until some keeper expires its lease."""
-    return is_renewed(worker, now) and not (is_here(worker.info) and machine.is_gone(worker.info.pid))
+    return _is_renewed(worker, now) and not (is_here(worker.info) and machine.is_gone(worker.info.pid))
+
+
+def live_workers(storage: Storage) -> list[WorkerInfo]:
+    workers, now = storage.workers(), storage.now()
+    return [worker.info for worker in workers if is_live(worker, now)]
+
+
+def is_tree_live(worker: WorkerRecord, now: float) -> bool:
+    """Whether it is live, or its supervisor or keeper is, which may still write and may start another."""
+    return _is_renewed(worker, now) and not is_gone(worker)
 
 
 def is_gone(worker: WorkerRecord) -> bool:

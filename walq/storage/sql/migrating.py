@@ -151,7 +151,7 @@ class Schema(ABC):
 
         rows, now = self.session.rows("SELECT info, seen_at FROM walq_workers"), self._now()
         workers = [WorkerRecord(msgspec.json.decode(info, type=WorkerInfo), 0, seen_at, 0) for info, seen_at in rows]
-        if live := [w.info for w in workers if liveness.is_renewed(w, now) and not liveness.is_gone(w)]:
+        if live := [w.info for w in workers if liveness.is_tree_live(w, now)]:
             places = ", ".join(sorted({f"{info.host} (process {info.supervisor_pid})" for info in live}))
             raise OldWorkers(
                 f"{describe(version, self.location)}, but workers of the old version are running on {places}; "
