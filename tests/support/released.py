@@ -15,17 +15,21 @@ COMMITS = {1: "7eeadf5"}
 """The last release of each earlier schema version."""
 
 
+def unpack(version, folder, *paths):
+    command = ["git", "-C", ROOT, "archive", COMMITS[version], *paths]
+    try:
+        archive = subprocess.run(command, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        reason = f"the released code is commit {COMMITS[version]}, which takes git and a clone with its history"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(folder)
+
+
 class Release:
     def __init__(self, version, folder):
-        command = ["git", "-C", ROOT, "archive", COMMITS[version], "walq", "supervisor"]
-        try:
-            archive = subprocess.run(command, capture_output=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            reason = f"the released code is commit {COMMITS[version]}, which takes git and a clone with its history"
-            pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)
-            tar.extractall(folder)
+        unpack(version, folder, "walq", "supervisor")
         (folder / "supervisor").rename(folder / "walq_supervisor")
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
         self.folder = folder
