@@ -1,14 +1,12 @@
 """queue.toml: reading it, checking it, and filling in its defaults."""
 
-from __future__ import annotations
-
 import os
 import re
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..base.units import parse_duration, parse_size
 from ..errors import ConfigError
@@ -22,89 +20,6 @@ T = TypeVar("T")
 MAX_PROCESSES = 512
 MAX_CONCURRENCY = 5000
 _MAX_FILE_BYTES = 1024 * 1024
-
-
-class Pool(Struct, frozen=True):
-    """Workers that serve the same queues. No `queues` means every queue."""
-
-    name: str = "default"
-    queues: tuple[str, ...] = ()
-    processes: int = 1
-    concurrency: int = 1
-    max_memory: int | None = None
-    max_jobs: int | None = None
-    order: str = "fair"
-
-    @property
-    def key(self) -> int:
-        """The name as a number, for the scoreboard."""
-        return zlib.crc32(self.name.encode())
-
-
-class Log(Struct, frozen=True):
-    level: str = "info"
-    format: str = "auto"
-
-
-class Keep(Struct, frozen=True):
-    """How long, and how many a queue, jobs of one finished state are kept. None is no limit."""
-
-    age: float | None = None
-    count: int | None = None
-
-
-class DeclaredSchedule(Struct, frozen=True):
-    task: str
-    rule: Rule
-    args: dict[str, Any] = {}
-
-
-class Spool(Struct, frozen=True):
-    """A maildir in which each JSON object becomes the arguments of one job."""
-
-    path: str
-    task: str
-
-
-class Metrics(Struct, frozen=True):
-    """Where the supervisor's tree serves /metrics and /health."""
-
-    port: int
-    host: str = "127.0.0.1"
-
-
-_A_WEEK = Keep(7 * 86400.0, 100_000)
-_RETENTION = {State.COMPLETED: _A_WEEK, State.CANCELLED: _A_WEEK, State.FAILED: Keep(), State.EXPIRED: Keep()}
-
-
-class Config(Struct, frozen=True):
-    """`path` is as given, so that a reload follows a swapped symlink; `folder` is where it led this time."""
-
-    path: str = ""
-    folder: str = ""
-    database: str = "queue.db"
-    modules: tuple[str, ...] = ()
-    durability: str = "full"
-    initialization: tuple[str, ...] = ()
-    lease: float = 30.0
-    shutdown_timeout: float = 25.0
-    kill_grace: float = 5.0
-    log: Log = Log()
-    pools: tuple[Pool, ...] = (Pool(),)
-    tasks: dict[str, dict[str, Any]] = {}
-    schedules: dict[str, DeclaredSchedule] = {}
-    retention: dict[State, Keep] = {}
-    spools: tuple[Spool, ...] = ()
-    metrics: Metrics | None = None
-
-    def __repr__(self) -> str:
-        return f"<walq.Config {self.path}>"  # `database` may hold a password.
-
-    def keep(self, state: State) -> Keep:
-        return self.retention.get(state, _RETENTION[state])
-
-    def error(self, key: str, problem: object) -> ConfigError:
-        return ConfigError(f"{self.path}: {key}: {problem}" if self.path else f"{key}: {problem}")
 
 
 def _named(field: Callable[[Any], T]) -> Callable[[object], dict[str, T]]:
@@ -167,6 +82,59 @@ def _task(table: object) -> dict[str, Any]:
     return fields.table(table, TASK_FIELDS)
 
 
+class Pool(Struct, frozen=True):
+    """Workers that serve the same queues. No `queues` means every queue."""
+
+    name: Annotated[str, fields.trimmed] = "default"
+    queues: Annotated[tuple[str, ...], fields.several(fields.trimmed)] = ()
+    processes: Annotated[int, fields.whole(1, MAX_PROCESSES)] = 1
+    concurrency: Annotated[int, fields.whole(1, MAX_CONCURRENCY)] = 1
+    max_memory: Annotated[int | None, _memory] = None
+    max_jobs: Annotated[int | None, fields.whole(1)] = None
+    order: Annotated[str, fields.choice("fair", "strict")] = "fair"
+
+    @property
+    def key(self) -> int:
+        """The name as a number, for the scoreboard."""
+        return zlib.crc32(self.name.encode())
+
+
+class Log(Struct, frozen=True):
+    level: Annotated[str, fields.choice("debug", "info", "warning", "error")] = "info"
+    format: Annotated[str, fields.choice("auto", "console", "json")] = "auto"
+
+
+class Keep(Struct, frozen=True):
+    """How long, and how many a queue, jobs of one finished state are kept. None is no limit."""
+
+    age: Annotated[float | None, _or_word("forever", parse_duration)] = None
+    count: Annotated[int | None, _or_word("unlimited", fields.whole(0, 2**62))] = None
+
+
+class DeclaredSchedule(Struct, frozen=True):
+    task: str
+    rule: Rule
+    args: dict[str, Any] = {}
+
+
+class Spool(Struct, frozen=True):
+    """A maildir in which each JSON object becomes the arguments of one job."""
+
+    path: Annotated[str, fields.trimmed]
+    task: Annotated[str, fields.trimmed]
+
+
+class Metrics(Struct, frozen=True):
+    """Where the supervisor's tree serves /metrics and /health."""
+
+    port: Annotated[int, fields.whole(1, 65535)]
+    host: Annotated[str, fields.trimmed] = "127.0.0.1"
+
+
+_A_WEEK = Keep(7 * 86400.0, 100_000)
+_RETENTION = {State.COMPLETED: _A_WEEK, State.CANCELLED: _A_WEEK, State.FAILED: Keep(), State.EXPIRED: Keep()}
+
+
 def _schedule(table: object) -> DeclaredSchedule:
     values = fields.table(table, RULE_FIELDS | {"task": fields.trimmed, "args": fields.mapping}, ["task"])
     if ("cron" in values) == ("every" in values):
@@ -178,52 +146,50 @@ def _schedule(table: object) -> DeclaredSchedule:
 
 
 def _retention(table: object) -> dict[State, Keep]:
-    limits = {"age": _or_word("forever", parse_duration), "count": _or_word("unlimited", fields.whole(0, 2**62))}
+    limits = fields.declared(Keep)
     given = fields.table(table, dict.fromkeys(map(str, FINISHED), lambda value: fields.table(value, limits)))
-    return {
-        state: Keep(**{"age": usual.age, "count": usual.count} | given.get(state, {}))
-        for state, usual in _RETENTION.items()
-    }
+    return {state: structs.replace(usual, **given.get(state, {})) for state, usual in _RETENTION.items()}
 
 
-WORKER_FIELDS: dict[str, fields.Field] = {
-    "processes": fields.whole(1, MAX_PROCESSES),
-    "concurrency": fields.whole(1, MAX_CONCURRENCY),
-    "max_memory": _memory,
-    "max_jobs": fields.whole(1),
-    "order": fields.choice("fair", "strict"),
-}
-POOL_FIELDS = WORKER_FIELDS | {"name": fields.trimmed, "queues": fields.several(fields.trimmed)}
-STORAGE_FIELDS: dict[str, fields.Field] = {
-    "durability": fields.choice("full", "normal"),
-    "initialization": fields.several(_sql),
-}
-_LOG_FIELDS: dict[str, fields.Field] = {
-    "level": fields.choice("debug", "info", "warning", "error"),
-    "format": fields.choice("auto", "console", "json"),
-}
-_SPOOL_FIELDS: dict[str, fields.Field] = {"path": fields.trimmed, "task": fields.trimmed}
-_METRICS_FIELDS: dict[str, fields.Field] = {"host": fields.trimmed, "port": fields.whole(1, 65535)}
-FIELDS: dict[str, fields.Field] = {
-    **WORKER_FIELDS,
-    **STORAGE_FIELDS,
-    "database": _database,
-    "modules": fields.several(_module),
-    "lease": _lease,
-    "shutdown_timeout": parse_duration,
-    "kill_grace": parse_duration,
-    "log": lambda table: Log(**fields.table(table, _LOG_FIELDS)),
-    "pools": _numbered(lambda table: fields.table(table, POOL_FIELDS, ["name"])),
-    "tasks": _named(_task),
-    "schedules": _named(_schedule),
-    "retention": _retention,
-    "spools": _numbered(lambda table: fields.table(table, _SPOOL_FIELDS, _SPOOL_FIELDS)),
-    "metrics": lambda table: Metrics(**fields.table(table, _METRICS_FIELDS, ["port"])),
-}
+class Config(Struct, frozen=True):
+    """`path` is as given, so that a reload follows a swapped symlink; `folder` is where it led this time."""
+
+    path: str = ""
+    folder: str = ""
+    database: Annotated[str, _database] = "queue.db"
+    modules: Annotated[tuple[str, ...], fields.several(_module)] = ()
+    durability: Annotated[str, fields.choice("full", "normal")] = "full"
+    initialization: Annotated[tuple[str, ...], fields.several(_sql)] = ()
+    lease: Annotated[float, _lease] = 30.0
+    shutdown_timeout: Annotated[float, parse_duration] = 25.0
+    kill_grace: Annotated[float, parse_duration] = 5.0
+    log: Annotated[Log, fields.struct(Log)] = Log()
+    pools: Annotated[tuple[Pool, ...], _numbered(lambda table: fields.table(table, POOL_FIELDS, ["name"]))] = (Pool(),)
+    tasks: Annotated[dict[str, dict[str, Any]], _named(_task)] = {}
+    schedules: Annotated[dict[str, DeclaredSchedule], _named(_schedule)] = {}
+    retention: Annotated[dict[State, Keep], _retention] = {}
+    spools: Annotated[tuple[Spool, ...], _numbered(fields.struct(Spool))] = ()
+    metrics: Annotated[Metrics | None, fields.struct(Metrics)] = None
+
+    def __repr__(self) -> str:
+        return f"<walq.Config {self.path}>"  # `database` may hold a password.
+
+    def keep(self, state: State) -> Keep:
+        return self.retention.get(state, _RETENTION[state])
+
+    def error(self, key: str, problem: object) -> ConfigError:
+        return ConfigError(f"{self.path}: {key}: {problem}" if self.path else f"{key}: {problem}")
+
+
+POOL_FIELDS = fields.declared(Pool)
+_WORKER_FIELDS = {key: field for key, field in POOL_FIELDS.items() if key not in ("name", "queues")}
+"""At the top of the file, these hold for every pool."""
+FIELDS = fields.declared(Config) | _WORKER_FIELDS
+STORAGE_FIELDS = {key: FIELDS[key] for key in ("durability", "initialization")}
 
 
 def _pools(values: dict[str, Any], processes: int | None) -> tuple[Pool, ...]:
-    shared = {key: values.pop(key) for key in WORKER_FIELDS if key in values}
+    shared = {key: values.pop(key) for key in _WORKER_FIELDS if key in values}
     if "processes" not in shared:
         shared["processes"] = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
     forced = {} if processes is None else {"processes": processes}
@@ -240,8 +206,8 @@ def _beside(folder: str, path: str) -> str:
     return os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
 
 
-def _spools(tables: list[dict[str, str]], folder: str) -> tuple[Spool, ...]:
-    spools = tuple(Spool(_beside(folder, table["path"]), table["task"]) for table in tables)
+def _spools(written: list[Spool], folder: str) -> tuple[Spool, ...]:
+    spools = tuple(Spool(_beside(folder, spool.path), spool.task) for spool in written)
     if len({spool.path for spool in spools}) < len(spools):
         raise fields.FieldError("spools", "two spools have the same path; give each its own folder")
     return spools

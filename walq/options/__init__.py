@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypedDict, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypedDict, TypeVar
 
 import msgspec
 
@@ -33,14 +33,6 @@ def checked_value(name: str, field: Callable[[Any], T], value: object) -> T:
         raise InvalidOption(str(error)) from None
 
 
-_BACKOFF_FIELDS: dict[str, fields.Field] = {
-    "base": parse_duration,
-    "factor": fields.number(1, 1000),
-    "max": parse_duration,
-    "jitter": fields.number(0, 1),
-}
-
-
 class Backoff(msgspec.Struct, frozen=True):
     """Wait `base * factor ** (attempt - 1)`, give or take the fraction `jitter`, and never over `max`."""
 
@@ -49,10 +41,10 @@ class Backoff(msgspec.Struct, frozen=True):
         factor: float = 2.0
         max: Duration = 3600.0
     else:  # Held and stored as seconds.
-        base: float = 2.0
-        factor: float = 2.0
-        max: float = 3600.0
-    jitter: float = 0.25
+        base: Annotated[float, parse_duration] = 2.0
+        factor: Annotated[float, fields.number(1, 1000)] = 2.0
+        max: Annotated[float, parse_duration] = 3600.0
+    jitter: Annotated[float, fields.number(0, 1)] = 0.25
 
     def __post_init__(self) -> None:
         for key, value in checked(msgspec.structs.asdict(self), _BACKOFF_FIELDS, "Backoff").items():
@@ -66,6 +58,9 @@ class Backoff(msgspec.Struct, frozen=True):
         except OverflowError:
             seconds = longest if base else 0.0
         return min(seconds * (1 + self.jitter * (2 * chance - 1)), longest)
+
+
+_BACKOFF_FIELDS = fields.declared(Backoff)
 
 
 def parse_group_limit(value: object) -> int:
@@ -163,7 +158,7 @@ class JobOptions(_SharedOptions, total=False):
     after_any: bool
 
 
-_CHECKS = {name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()}
+_CHECKS = fields.declared(Options)
 TASK_FIELDS: dict[str, fields.Field] = {name: _CHECKS[name] for name in TaskOptions.__annotations__}
 JOB_FIELDS: dict[str, fields.Field] = {name: _CHECKS[name] for name in JobOptions.__annotations__}
 TEMPLATED = ("group", "unique", "rate_key")
@@ -194,4 +189,4 @@ class Meta(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
 
-RUN_OPTIONS = ("max_attempts", "backoff", "max_crashes", "timeout")
+RUN_OPTIONS = tuple(name for name in Meta.__struct_fields__ if name in _CHECKS)

@@ -1,15 +1,19 @@
 """Checking named settings, whether they come from Python keywords or from a TOML table.
 
 A field is a function that returns the clean value or raises ValueError saying what it expects.
+`msgspec.convert` is not used for this: it is slower, and its errors show neither the value nor the nearest valid word.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
 
 from ..base.units import parse_duration
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 Field = Callable[[Any], Any]
 
 MAX_NAME_BYTES = 1024
@@ -57,6 +61,18 @@ def table(values: object, fields: Mapping[str, Field], required: Iterable[str] =
         if key not in clean:
             raise FieldError(key, "this key is required; add it")
     return clean
+
+
+def declared(kind: type[msgspec.Struct]) -> dict[str, Field]:
+    """The fields of a struct that declares each as `Annotated[type, field]`."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {key: hint.__metadata__[0] for key, hint in hints.items() if hasattr(hint, "__metadata__")}
+
+
+def struct(kind: type[S]) -> Callable[[object], S]:
+    """A table as such a struct. Keys that have no default are required."""
+    required = kind.__struct_fields__[: len(kind.__struct_fields__) - len(kind.__struct_defaults__)]
+    return lambda values: kind(**table(values, declared(kind), required))
 
 
 def mapping(value: object) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Comparing stored jobs with the call that a test expects, and saying how they differ."""
 
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,22 +12,15 @@ from ..errors import InvalidArguments, InvalidOption
 from ..options import RUN_OPTIONS, Meta, fields
 from ..tasks import Enqueuer, ref
 
+_OPTIONS = ("queue", "priority", "group", "ordered", "unique", "ttl", "delay", "run_at", *RUN_OPTIONS)
+"""Those that a stored job shows."""
 
-def _run_option(option: str) -> Callable[[Job[Any]], object]:
-    return lambda job: getattr(Meta.read(job._record.meta), option)
 
-
-_OPTIONS: dict[str, Callable[[Job[Any]], object]] = {
-    "queue": lambda job: job.queue,
-    "priority": lambda job: job.priority,
-    "group": lambda job: job.group,
-    "ordered": lambda job: job.ordered,
-    "unique": lambda job: job.unique,
-    "ttl": lambda job: job._record.ttl,
-    "delay": lambda job: (job.scheduled_for - job.enqueued_at).total_seconds(),
-    "run_at": lambda job: job.scheduled_for,
-    **{option: _run_option(option) for option in RUN_OPTIONS},
-}
+def _option(job: Job[Any], name: str) -> object:
+    delay = (job.scheduled_for - job.enqueued_at).total_seconds()
+    derived = {"ttl": job._record.ttl, "delay": delay, "run_at": job.scheduled_for}
+    holder = Meta.read(job._record.meta) if name in RUN_OPTIONS else job
+    return derived[name] if name in derived else getattr(holder, name)
 
 
 def _source(client: Client, task: Any) -> Enqueuer[..., Any]:
@@ -85,7 +77,7 @@ class Expected:
         source = _source(client, task)
         known = source._task or registry.tasks.get(source.name)
         self.task, self._options, self._arguments = (known or source).name, dict(source._options), kwargs
-        if unknown := self._options.keys() - _OPTIONS.keys():
+        if unknown := self._options.keys() - _OPTIONS:
             raise InvalidOption(f"{self.task}: {unknown.pop()} cannot be compared; these can: {', '.join(_OPTIONS)}")
         if (run_at := self._options.pop("run_at", None)) is not None:
             self._options["run_at"] = to_datetime(run_at)
@@ -112,7 +104,7 @@ class Expected:
             for name, value in self._arguments.items()
             for actual in [stored.get(name, msgspec.UNSET)]
         ]
-        found += [(f"the option {name}", _OPTIONS[name](job), value) for name, value in self._options.items()]
+        found += [(f"the option {name}", _option(job, name), value) for name, value in self._options.items()]
         return [
             f"{name} is {'not given' if actual is msgspec.UNSET else f'{actual!r:.200}'}, expected {wanted!r:.200}"
             for name, actual, wanted in found
