@@ -144,7 +144,7 @@ def test_messages_come_back_from_a_dead_consumer_but_not_from_a_stopped_one(queu
     assert len(os.listdir(tmp_path / "holders")) == 1
 
 
-def test_a_forked_child_neither_settles_nor_keeps_its_parents_message(queue, python):
+def test_a_forked_child_neither_commits_nor_keeps_its_parents_message(queue, python):
     queue.push("parent's")
     queue.push("child's")
     parent = python("""

@@ -15,29 +15,11 @@ from ..errors import ConfigError, WalqError
 from ..options import fields
 from .output import complain
 
-VERBS = {
-    "init": "init",
-    "enqueue": "enqueue",
-    "stats": "stats",
-    "top": "top",
-    "jobs": "jobs",
-    "show": "show",
-    "retry": "change",
-    "cancel": "change",
-    "delete": "change",
-    "clear": "change",
-    "pause": "pause",
-    "resume": "pause",
-    "workers": "workers",
-    "schedules": "schedules",
-    "backup": "backup",
-    "restore": "restore",
-    "copy": "copy",
-    "migrate": "migrate",
-    "doctor": "doctor",
-    "dashboard": "dashboard",
-}
-"""The module of each verb."""
+_CHANGES = ("retry", "cancel", "delete", "clear")
+_OPERATING = ("workers", "schedules", "backup", "restore", "copy", "migrate", "doctor", "dashboard")
+VERBS = ("init", "enqueue", "stats", "top", "jobs", "show", *_CHANGES, "pause", "resume", *_OPERATING)
+_MODULES = dict.fromkeys(_CHANGES, "change") | {"resume": "pause"}
+"""Every other verb has a module of its own name."""
 
 _EX_CONFIG = 78
 _PLAIN: dict[str, Any] = {
@@ -56,7 +38,7 @@ class _Verbs(TyperGroup):
         if cmd_name not in VERBS:
             ctx.fail(f"there is no command {cmd_name!r}; {fields.suggest(cmd_name, VERBS)}")
         verb = typer.Typer(**_PLAIN)
-        verb.command(cmd_name)(getattr(import_module(f".{VERBS[cmd_name]}", __name__), cmd_name))
+        verb.command(cmd_name)(getattr(import_module(f".{_MODULES.get(cmd_name, cmd_name)}", __name__), cmd_name))
         command = typer.main.get_command(verb)
         # So that --config may follow the verb too.
         command.params += [option for option in self.params if option.name == "config"]

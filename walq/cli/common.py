@@ -1,7 +1,7 @@
 """The options and the client that the verbs share."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -31,8 +31,5 @@ def open_client(create: bool = False) -> Client:
     return Client.from_config(config_path(), create=create)
 
 
-def filters(state: list[str] | None, queue: str | None, task: str | None, group: str | None) -> dict[str, Any]:
-    """The filters that were given, as the client's keywords."""
-    states = [word for words in state for word in words.split(",")] if state else None
-    given = {"state": states, "queue": queue, "task": task, "group": group}
-    return {name: value for name, value in given.items() if value is not None}
+def split_states(given: list[str] | None) -> list[str] | None:
+    return [word for words in given for word in words.split(",")] if given else None

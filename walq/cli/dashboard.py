@@ -12,8 +12,6 @@ from ..errors import WalqError
 from ..extras import require
 from .common import open_client
 
-TOKEN_VARIABLE = "WALQ_DASHBOARD_TOKEN"
-
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
@@ -38,7 +36,7 @@ def dashboard(
         import uvicorn
     from ..dashboard import create_app
 
-    given = os.environ.get(TOKEN_VARIABLE)
+    given = os.environ.get("WALQ_DASHBOARD_TOKEN")
     token = secrets.token_urlsafe(24) if given is None else given
     name = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
     with open_client() as client:

@@ -14,7 +14,7 @@ from rich.cells import cell_len, set_cell_size
 from ..client.job import Job
 from ..inspect.explain import claimed_together
 from ..storage.records import State
-from .common import Group, Json, Queue, States, Task, filters, open_client
+from .common import Group, Json, Queue, States, Task, open_client, split_states
 from .output import compact, line, note, print_json, relative
 
 _ROW = "{:>7}  {:<9}  {:<8}  {:<18}  {:<11}  {}"
@@ -55,7 +55,7 @@ def jobs(
 ) -> None:
     """List jobs, one a line, in id order."""
     with open_client() as client:
-        found = islice(client.jobs(**filters(state, queue, task, group), newest_first=newest), limit)
+        found = islice(client.jobs(split_states(state), queue, task, group, newest_first=newest), limit)
         client.storage.connect()
         try:
             if as_json:

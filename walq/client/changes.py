@@ -2,25 +2,26 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
-from ..errors import DiskFull, InvalidOption
-from ..options import checked_value, fields
+from ..errors import Conflict, DiskFull, InvalidOption
+from ..options import checked_value, fields, job_id
 from ..storage import Storage
 from ..storage.records import FINISHED, WAITING, Selection, State
 from .base import BaseClient
+from .job import Job
 
 States = str | Iterable[str] | None
+Jobs = Job[Any] | int | Iterable[Job[Any] | int] | None
 
 PAGE = 500
+FILTERS = ("state", "queue", "task", "group")
 
 
 def selection(
-    state: States = None,
-    queue: str | None = None,
-    task: object = None,
-    group: str | None = None,
+    state: States = None, queue: str | None = None, task: object = None, group: str | None = None
 ) -> Selection:
     states = checked_value("state", fields.several(fields.choice(*map(str, State))), state) if state is not None else ()
     if state is not None and not states:
@@ -45,14 +46,22 @@ def pages(
 
 
 class Change(msgspec.Struct, frozen=True):
+    done: str
     usual: tuple[State, ...]
     """The states that it is for, where filters name none."""
     apply: Callable[[Storage, Sequence[int], tuple[State, ...]], int]
     refusal: str = ""
     """Why a job that was named alone was left as it is."""
 
-    def by_id(self, client: BaseClient, ids: Sequence[int]) -> int:
-        return self._each(client, (ids[start : start + PAGE] for start in range(0, len(ids), PAGE)), self.usual)[1]
+    def by_id(self, client: BaseClient, jobs: Jobs) -> int:
+        """How many jobs changed. For one that is named alone, and not in a list, raises JobNotFound or Conflict."""
+        ids = checked_value("id", fields.several(job_id), jobs)
+        _, changed = self._each(client, (ids[start : start + PAGE] for start in range(0, len(ids), PAGE)), self.usual)
+        if not changed and isinstance(jobs, Job | int):
+            job = client._record(ids[0])
+            if self.refusal:
+                raise Conflict(f"job {job.id} is {job.state}; {self.refusal}")
+        return changed
 
     def by_filter(
         self, client: BaseClient, chosen: Selection, confirm: Callable[[int], None] | None = None
@@ -84,9 +93,10 @@ def _delete(storage: Storage, ids: Sequence[int], states: Sequence[State]) -> in
 
 
 RETRY = Change(
+    "retried",
     (State.FAILED, State.EXPIRED),
     lambda storage, ids, _: storage.retry(ids),
     "only a failed, expired or cancelled job can be retried, and not while a twin holds its unique key",
 )
-CANCEL = Change((*WAITING, State.RUNNING), lambda storage, ids, _: storage.cancel(ids))
-DELETE = Change((*WAITING, *FINISHED), _delete, "cancel it before deleting it")
+CANCEL = Change("cancelled", (*WAITING, State.RUNNING), lambda storage, ids, _: storage.cancel(ids))
+DELETE = Change("deleted", (*WAITING, *FINISHED), _delete, "cancel it before deleting it")

@@ -16,13 +16,13 @@ from ..config.schedules import Rule
 from ..definitions.catalog import Catalog, names_of
 from ..definitions.factory import JobFactory
 from ..definitions.prepared import Prepared, TaskRef, as_prepared
-from ..errors import Conflict, InvalidOption
+from ..errors import InvalidOption
 from ..options import checked_value, fields
 from ..storage import Settings, Storage, open_storage, storage_behind
 from ..storage.protocol import Clock
 from ..storage.records import WAITING, Inserted, NewJob, Selection
 from .base import BaseClient
-from .changes import CANCEL, DELETE, RETRY, Change, States, pages, selection
+from .changes import CANCEL, DELETE, FILTERS, RETRY, Change, Jobs, States, pages, selection
 from .frameworks import driver_connection
 from .job import Job
 from .stats import Schedule, Stats, read_schedules, summarize
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from .group_commit import GroupCommit
 
 R = TypeVar("R")
-Jobs = Job[Any] | int | Iterable[Job[Any] | int] | None
 
 _enqueued = events.listeners[events.JobEnqueued]
 
@@ -217,9 +216,8 @@ class Client(BaseClient):
             due = self.storage.now() + checked_value("delay", parse_duration, delay)
         else:
             due = checked_value("run_at", fields.moment, run_at)
-        change = Change(
-            WAITING, lambda storage, ids, _: storage.reschedule(ids, due), "only a waiting job can be rescheduled"
-        )
+        refusal = "only a waiting job can be rescheduled"
+        change = Change("rescheduled", WAITING, lambda storage, ids, _: storage.reschedule(ids, due), refusal)
         return self._change(change, jobs, filters)
 
     def delete(self, jobs: Jobs = None, /, **filters: Any) -> int:
@@ -231,18 +229,10 @@ class Client(BaseClient):
         return self.delete(state=WAITING, queue=queue)
 
     def _change(self, change: Change, jobs: Jobs, filters: dict[str, Any]) -> int:
-        names: dict[str, fields.Field] = dict.fromkeys(("state", "queue", "task", "group"), lambda value: value)
-        chosen = selection(**options.checked(filters, names, "filter"))
+        chosen = selection(**options.checked(filters, dict.fromkeys(FILTERS, lambda value: value), "filter"))
         if (jobs is None) == (chosen == Selection()):
             raise InvalidOption("give either jobs or filters (state, queue, task, group)")
-        if jobs is None:
-            return change.by_filter(self, chosen)[1]
-        changed = change.by_id(self, checked_value("id", fields.several(options.job_id), jobs))
-        if not changed and isinstance(jobs, Job | int):
-            job = self.get(jobs)
-            if change.refusal:
-                raise Conflict(f"job {job.id} is {job.state}; {change.refusal}")
-        return changed
+        return change.by_filter(self, chosen)[1] if jobs is None else change.by_id(self, jobs)
 
     # Steering the queue
 

@@ -4,6 +4,7 @@ Names travel in the query string, since browsers rewrite line ends in form field
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 from starlette.concurrency import run_in_threadpool
@@ -23,9 +24,7 @@ from .figures import Figures, figures_of
 from .render import message
 
 
-def _change(
-    figures: Figures, query: QueryParams, change: Callable[[int | list[int]], int], many: Change, done: str
-) -> str:
+def _change(change: Change, figures: Figures, query: QueryParams) -> str:
     """Change the jobs given by id, or all that match the filters."""
     # A mistyped or empty filter would otherwise widen the change.
     for name, value in query.multi_items():
@@ -34,23 +33,15 @@ def _change(
         if name != "id" and ("id" in query or len(query.getlist(name)) > 1):
             raise InvalidOption(f"{name}: give either ids or filters, and each filter once")
     if ids := [inputs.job_id(text) for text in query.getlist("id")]:
-        asked, changed = len(ids), change(ids[0] if len(ids) == 1 else ids)
+        asked, changed = len(ids), change.by_id(figures.client, ids[0] if len(ids) == 1 else ids)
     elif (chosen := inputs.chosen_jobs(figures, query)) is None:
         return f"no failed job has that error {'and matches the other filters' if len(query) > 1 else 'any longer'}"
     elif not chosen.states:
         raise InvalidOption("choose some jobs, or a state")
     else:
-        asked, changed = many.by_filter(figures.client, chosen)
+        asked, changed = change.by_filter(figures.client, chosen)
     rest = f"; the state or unique key of {asked - changed:,} did not allow it" if changed < asked else ""
-    return f"{done} {counted(changed, 'job')}{rest}"
-
-
-def _retry(figures: Figures, query: QueryParams) -> str:
-    return _change(figures, query, figures.client.retry, RETRY, "retried")
-
-
-def _cancel(figures: Figures, query: QueryParams) -> str:
-    return _change(figures, query, figures.client.cancel, CANCEL, "cancelled")
+    return f"{change.done} {counted(changed)}{rest}"
 
 
 def _run_now(figures: Figures, query: QueryParams) -> str:
@@ -63,18 +54,10 @@ def _run_now(figures: Figures, query: QueryParams) -> str:
     return f"job {job.id} is due now"
 
 
-def _target(query: QueryParams) -> str:
-    return f"the queue {query['queue']}" if "queue" in query else f"the task {query['task']}"
-
-
-def _pause(figures: Figures, query: QueryParams) -> str:
-    figures.client.pause(query.get("queue"), query.get("task"))
-    return f"paused {_target(query)}"
-
-
-def _resume(figures: Figures, query: QueryParams) -> str:
-    figures.client.resume(query.get("queue"), query.get("task"))
-    return f"resumed {_target(query)}"
+def _set_paused(paused: bool, figures: Figures, query: QueryParams) -> str:
+    (figures.client.pause if paused else figures.client.resume)(query.get("queue"), query.get("task"))
+    kind = "queue" if "queue" in query else "task"
+    return f"{'paused' if paused else 'resumed'} the {kind} {query[kind]}"
 
 
 def _run_schedule(figures: Figures, query: QueryParams) -> str:
@@ -91,12 +74,12 @@ def _run_schedule(figures: Figures, query: QueryParams) -> str:
     return f"enqueued job {inserted.ids[0]} for the schedule {name}"
 
 
-ACTIONS = {
-    "retry": _retry,
-    "cancel": _cancel,
+ACTIONS: dict[str, Callable[[Figures, QueryParams], str]] = {
+    "retry": partial(_change, RETRY),
+    "cancel": partial(_change, CANCEL),
     "run-now": _run_now,
-    "pause": _pause,
-    "resume": _resume,
+    "pause": partial(_set_paused, True),
+    "resume": partial(_set_paused, False),
     "run-schedule": _run_schedule,
 }
 

@@ -33,32 +33,24 @@ def _ticks(top: float, label: Callable[[float], str]) -> list[str]:
     return [label(top), label(top / 2), "0"]
 
 
-def _bars(series: Series, columns: Sequence[str]) -> Chart:
-    stacks = [[runs[column] for column in columns] for runs in series.steps]
+def bars(series: Series, *outcomes: str) -> Chart:
+    stacks = [[runs[outcome] for outcome in outcomes] for runs in series.steps]
     highest = max(map(sum, stacks))
-    top, paths = round_up(highest), dict.fromkeys(columns, "")
+    top, paths = round_up(highest), dict.fromkeys(outcomes, "")
     for x, stack in enumerate(stacks):
         base = 100.0
-        for column, value in zip(columns, stack, strict=True):
+        for outcome, value in zip(outcomes, stack, strict=True):
             if value:
                 height = 100 * value / top
-                paths[column] += f"M{x + 0.15:.2f} {base:.2f}v{-height:.2f}h.7v{height:.2f}z"
+                paths[outcome] += f"M{x + 0.15:.2f} {base:.2f}v{-height:.2f}h.7v{height:.2f}z"
                 base -= height
-    readings = [", ".join(f"{n:,} {column}" for column, n in zip(columns, stack, strict=True)) for stack in stacks]
+    readings = [", ".join(f"{n:,} {outcome}" for outcome, n in zip(outcomes, stack, strict=True)) for stack in stacks]
     return Chart(paths, _ticks(top, short), readings, not highest)
 
 
 def _curve(values: Sequence[float], top: float) -> dict[str, str]:
     line = "L".join(f"{x + 0.5} {100 - 100 * value / top:.1f}" for x, value in enumerate(values))
     return {"area": f"M.5 100L{line}V100z", "line": f"M{line}"}
-
-
-def throughput(series: Series) -> Chart:
-    return _bars(series, ("completed",))
-
-
-def failures(series: Series) -> Chart:
-    return _bars(series, ("failed", "retried", "crashed"))
 
 
 def waiting(series: Series) -> Chart:

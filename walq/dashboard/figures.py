@@ -28,9 +28,6 @@ class Figures:
     def __init__(self, client: Client) -> None:
         self.client, self.storage, self.cache = client, client.storage, Cache()
 
-    def start_counting(self) -> None:
-        self.cache.begin("counts", self.storage.counts)
-
     def stats(self) -> stats.Stats:
         counts = self.cache.get("counts", self.storage.counts)
         return stats.summarize(counts, self.storage.paused(), self.storage.now())
@@ -57,5 +54,5 @@ class Figures:
 def figures_of(request: Request) -> Figures:
     figures: Figures = request.app.state.figures
     if request.method == "GET":  # Every page shows the counts, so they are read beside its own queries.
-        figures.start_counting()
+        figures.cache.begin("counts", figures.storage.counts)
     return figures

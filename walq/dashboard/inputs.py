@@ -7,14 +7,14 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ..client.changes import selection
+from ..client import changes
 from ..errors import InvalidOption
 from ..options import MAX_ID
 from ..storage.records import Selection, State
 from .figures import Figures
 from .history import PERIODS, Period
 
-FILTERS = ("state", "queue", "task", "group", "error")
+FILTERS = (*changes.FILTERS, "error")
 _LARGEST_FORM = 64 * 1024
 
 
@@ -47,7 +47,7 @@ def chosen_jobs(figures: Figures, query: QueryParams) -> Selection | None:
     """None if the filters name an error that no failed job has any longer, or that the others rule out."""
     given = filters(query)
     key = given.pop("error", None)
-    chosen = selection(**given)
+    chosen = changes.selection(**given)
     if key is None:
         return chosen
     for cause in figures.causes():

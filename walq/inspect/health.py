@@ -7,8 +7,8 @@ import sqlite3
 import stat
 from collections.abc import Callable
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -27,6 +27,8 @@ from ..storage.sql.store import SqlStorage
 from ..storage.sqlite import locks, schema
 from ..storage.sqlite.wal import can_lose_commits
 from .explain import how_to_go_on, why_waiting
+
+T = TypeVar("T")
 
 _MIB = 1024 * 1024
 _LARGE_WAL = 64 * _MIB
@@ -68,28 +70,26 @@ def examine(path: str | None = None) -> list[Check]:
         return [Check("config", Status.FAILED, str(error))]
     with client, migrating.withheld():
         loaded = Check("config", Status.OK, config.path)
-        return [loaded, _run("modules", partial(_modules, client)), *database_checks(client), *queue_checks(client)]
+        return [loaded, _run("modules", _modules, client), *database_checks(client), *queue_checks(client)]
 
 
 def database_checks(client: Client) -> list[Check]:
     """The place and state of the database. The integrity check reads all of it."""
     storage = client.storage
-    opened = _run("database", lambda: _database(client))
+    opened = _run("database", _database, client)
     path = Path(storage.location)
     if url_scheme(storage.location) or not isinstance(storage, SqlStorage) or client.config.database == ":memory:":
         return [opened]
-    checks = [_run("permissions", lambda: _permissions(path)), _run("filesystem", lambda: _filesystem(path)), opened]
+    checks = [_run("permissions", _permissions, path), _run("filesystem", _filesystem, path), opened]
     if opened.status == Status.OK:
-        checks.append(_run("sqlite", lambda: _version(storage)))
-        checks.append(_run("lock", lambda: _lock(storage)))
-        checks.append(_run("wal", lambda: _wal(path)))
-        checks.append(_run("integrity", lambda: _integrity(storage)))
+        checks += [_run("sqlite", _version, storage), _run("lock", _lock, storage)]
+        checks += [_run("wal", _wal, path), _run("integrity", _integrity, storage)]
     return checks
 
 
 def queue_checks(client: Client) -> list[Check]:
     """Whether work is getting done. There are none for a database that does not open."""
-    if _run("database", lambda: _database(client)).status != Status.OK:
+    if _run("database", _database, client).status != Status.OK:
         return []
     checks = {
         "workers": _workers,
@@ -99,7 +99,7 @@ def queue_checks(client: Client) -> list[Check]:
         "admission": _admission,
         "schedules": _schedules,
     }
-    return [_run(name, partial(check, client)) for name, check in checks.items()]
+    return [_run(name, check, client) for name, check in checks.items()]
 
 
 def import_tasks(config: Config) -> None:
@@ -122,9 +122,9 @@ def next_by_rule(schedule: ScheduleRecord, now: float) -> float:
     return unpack(schedule)[0].after(now, schedule.next_at)
 
 
-def _run(name: str, check: Callable[[], _Finding]) -> Check:
+def _run(name: str, check: Callable[[T], _Finding], subject: T) -> Check:
     try:
-        return Check(name, *check())
+        return Check(name, *check(subject))
     except (WalqError, OSError) as error:
         return Check(name, Status.FAILED, str(error))
     except Exception as error:  # A row that cannot be read must not hide the other checks.
@@ -200,10 +200,8 @@ def _lock(storage: SqlStorage) -> _Finding:
 def _wal(path: Path) -> _Finding:
     size = wal.stat().st_size if (wal := Path(f"{path}-wal")).exists() else 0
     if size > _LARGE_WAL:
-        return (
-            Status.WARNING,
-            f"{size // _MIB:,} MiB; if it stays so, end the read transaction that a program holds open",
-        )
+        cure = "if it stays so, end the read transaction that a program holds open"
+        return Status.WARNING, f"{size // _MIB:,} MiB; {cure}"
     return Status.OK, f"{size / _MIB:.1f} MiB"
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from ..definitions.codec import MAX_BYTES
 
-SETTLE = 5.0
+_WRITING_TIME = 5.0
 """Seconds for which a file that is not JSON must stay unchanged before it counts as corrupt."""
 
 _NOT_A_FILE = "not a regular file; deliver the JSON itself, not a link, folder or pipe"
@@ -87,4 +87,4 @@ def read(path: str) -> tuple[Any, bytes]:
         reason = "the file is not in UTF-8; save it as UTF-8"
     except msgspec.DecodeError as error:
         reason = f"not valid JSON: {error}" if data.strip() else "the file is empty"
-    raise Unfinished if abs(time.time() - modified) < SETTLE else Corrupt(reason)
+    raise Unfinished if abs(time.time() - modified) < _WRITING_TIME else Corrupt(reason)

@@ -23,15 +23,15 @@ class Message:
         """Unique to this delivery, and the same whenever it is taken again."""
         self.path = f"{folder}/cur/{name}"
         self._folder, self._name, self._holder, self._backlog = folder, name, holder, backlog
-        self._settled = False
+        self._released = False
 
     @property
     def held(self) -> bool:
-        return not self._settled and self._holder.alive
+        return not self._released and self._holder.alive
 
     def _require_held(self) -> None:
         if not self.held:
-            why = "it was already settled" if self._settled else "its queue was closed, or this is a forked child"
+            why = "it was already released" if self._released else "its queue was closed, or this is a forked child"
             raise Conflict(f"the message {self.name!r} is no longer held: {why}")
 
     def commit(self) -> None:
@@ -39,7 +39,7 @@ class Message:
         self._require_held()
         with suppress(FileNotFoundError):  # file-queue's clear() empties cur/ too.
             os.unlink(self.path)
-        self._settled = True
+        self._released = True
 
     def rollback(self) -> None:
         """Put it back in its old place in line, if it is still held."""
@@ -47,7 +47,7 @@ class Message:
             name = str(self._name.ticketed())
             with suppress(FileNotFoundError):
                 os.rename(self.path, f"{self._folder}/new/{name}")
-            self._settled = True
+            self._released = True
             self._backlog.add(name)
 
     def refuse(self, reason: str) -> str:
@@ -58,5 +58,5 @@ class Message:
         files.write(f"{kept}.reason", f"{reason}\n".encode(errors="backslashreplace"))
         with suppress(FileNotFoundError):
             os.rename(self.path, kept)
-        self._settled = True
+        self._released = True
         return kept
