@@ -4,7 +4,7 @@ from msgspec import Struct, json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..client.job import Progress
+from ..client.job import Job
 from ..inspect.explain import claimed_together, why_waiting
 from ..storage import Storage
 from ..storage.records import JobRecord, Selection
@@ -37,10 +37,6 @@ def read_page(storage: Storage, chosen: Selection, before: int | None, after: in
     return Page(storage.get(ids)[::-1], max(ids) if newer else None, min(ids) if older else None)
 
 
-def _progress(job: JobRecord) -> Progress | None:
-    return json.decode(job.progress, type=Progress) if job.progress else None
-
-
 def listing(request: Request) -> Response:
     figures, query = figures_of(request), request.query_params
     before, after = (inputs.job_id(query[name]) if name in query else None for name in ("before", "after"))
@@ -54,7 +50,7 @@ def listing(request: Request) -> Response:
         state=chosen.states[0] if chosen and chosen.states else None,
         cause=chosen and chosen.cause,
         tasks=sorted(figures.storage.catalog()),
-        progress_of=_progress,
+        progress_of=lambda record: Job(figures.client, record.id, record).progress,
         claimed_together=claimed_together,
     )
 
