@@ -64,7 +64,7 @@ def _settle(keeper: Keeper) -> None:
     deadline = clock() + _LAST_RITES
     while clock() < deadline:
         with suppress(StorageError):
-            return keeper.settle_dead()
+            return keeper.record_dead()
         time.sleep(0.05)
 
 

@@ -38,11 +38,11 @@ from unittest import mock
 from walq.storage.records import Outcome, State
 from walq.worker import recovery
 
-def settle_dead(*arguments, settle=recovery.settle_dead):
+def record_dead(*arguments, settle=recovery.record_dead):
     with mock.patch.object(recovery, "_completed", lambda cell, *_: Outcome(cell.id, cell.token, State.PENDING)):
         settle(*arguments)
 
-recovery.settle_dead = settle_dead
+recovery.record_dead = record_dead
 """
 PASSING_A_WAITING_HEAD = """
 from walq.storage.sql import ordering, settling

@@ -59,7 +59,7 @@ def contents(project):
         for (table,) in connection.execute(TABLES[project.folder.name]).fetchall():
             cursor = connection.execute(f"SELECT * FROM {table}")
             rows = [dict(zip([column[0] for column in cursor.description], row, strict=True)) for row in cursor]
-            if table in ("walq_errors", "walq_notices", "walq_tally_log"):  # Nothing refers to their ids.
+            if table in ("walq_errors", "walq_notices", "walq_run_log"):  # Nothing refers to their ids.
                 rows = [row | {"id": 0} for row in rows]
             rows = [row for row in rows if table != "walq_meta" or row["name"] not in ("identity", "last_id", "turn")]
             found[table] = sorted(rows, key=lambda row: [(value is None, value) for _, value in sorted(row.items())])

@@ -161,7 +161,7 @@ def test_a_worker_that_waits_to_complete_a_job_holds_no_rate_meanwhile(postgres_
         with psycopg.connect(postgres_url) as claim:
             claim.execute("SELECT FROM walq_jobs WHERE id = %s FOR SHARE", [done])
             hand_back = Outcome(unstarted, rig.tokens[unstarted], State.PENDING)
-            reported = threads.submit(rig.report, rig.streak([done]), hand_back)
+            reported = threads.submit(rig.report, rig.completed([done]), hand_back)
             worker = until(lambda: claim.execute(waiting).fetchone(), what="the worker to wait")
             held = claim.execute(
                 "SELECT objid FROM pg_locks WHERE locktype = 'advisory' AND pid = %s", worker

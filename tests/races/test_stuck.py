@@ -148,7 +148,7 @@ def test_unreadable_rows_of_other_tables_hold_up_no_job_and_a_schedule_is_named(
         project.client.schedule(name, project.task("quick").prepare(n=3), walq.Every("100ms"))
     for sql in (
         "UPDATE walq_schedules SET rule = '{' WHERE name = 'bad'",
-        "INSERT INTO walq_tally_log (tallies) VALUES ('{')",
+        "INSERT INTO walq_run_log (runs) VALUES ('{')",
         "INSERT INTO walq_workers (id, beat, seen_at, keeper, info) VALUES (1, 0, 0, 0, '{')",
     ):
         drivers.run(project.database, sql)

@@ -27,7 +27,7 @@ def test_importing_walq_testing_needs_no_pytest():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
-def test_the_suite_hears_a_ring_that_follows_another_bells(postgres_url):
+def test_the_suite_hears_a_notification_that_follows_another_queues(postgres_url):
     with closing(storage.open_storage(postgres_url)) as queue, closing(queue.listen(["q"])) as listener:
         queue.notify(storage.KEEPER)
         clear = listener.clear

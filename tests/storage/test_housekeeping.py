@@ -100,7 +100,7 @@ def test_no_transaction_grows_with_the_number_of_dependents(tmp_path, how, paren
                 rig.storage.cancel(ids)
                 rig.tick(1)
                 rig.storage.retry(ids)
-                rig.report(rig.streak(rig.claim(parents)))
+                rig.report(rig.completed(rig.claim(parents)))
                 rig.tick(1)
             with metered(rig, "write") as costs:
                 if how in ("complete", "fail"):
@@ -151,7 +151,7 @@ def test_a_few_dependents_do_not_wait_for_anothers_very_many(rig):
     parents = rig.add_many(2)
     rig.add_many(MANY, after=(parents[0],))
     few = rig.add(after=(parents[1],))
-    rig.report(rig.streak(rig.claim(2)))
+    rig.report(rig.completed(rig.claim(2)))
     rig.storage.advance()
     assert (rig.states(few), "blocked" in states(rig)) == (["pending"], True)
 
@@ -189,10 +189,10 @@ def test_a_step_through_a_mass_costs_the_same_beside_any_number_of_priorities_an
 
 
 def test_an_idle_look_costs_the_same_beside_ten_times_the_usual_size(lite):
-    timetable, roster = Timetable(lite.storage), KnownWorkers(lite.storage)
+    timetable, known = Timetable(lite.storage), KnownWorkers(lite.storage)
 
     def look():
-        timetable.advance(), roster.workers()
+        timetable.advance(), known.workers()
         for state in FINISHED:
             prune(lite, state, 9999, 9999)
 

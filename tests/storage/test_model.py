@@ -238,14 +238,14 @@ class Machine(RuleBasedStateMachine):
         """A width of 0 stands for a serial worker."""
         request = {"costs": dict.fromkeys(known, 0.0), "rates": {RATED: (RATE, "")}}
         request |= {"width": min(width, limit) or 1, "serial": not width}
-        exchange = self.rig.ask(limit, **request)
+        result = self.rig.ask(limit, **request)
         for _ in self.model.jobs:
-            if exchange.jobs or exchange.retry_at != self.clock.now:
+            if result.jobs or result.retry_at != self.clock.now:
                 break
-            exchange = self.rig.ask(limit, **request)
-        assert bool(exchange.jobs) == bool(self.model.eligible(known)), "a job that may start was withheld"
-        assert len(exchange.jobs) <= limit
-        started = [self.model.jobs[claimed.id] for claimed in exchange.jobs]
+            result = self.rig.ask(limit, **request)
+        assert bool(result.jobs) == bool(self.model.eligible(known)), "a job that may start was withheld"
+        assert len(result.jobs) <= limit
+        started = [self.model.jobs[claimed.id] for claimed in result.jobs]
         slot = None if width else object()
         for position, j in enumerate(started):
             self.model.start(j, known, slot)
@@ -291,7 +291,7 @@ class Machine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.model.having("running"))
     @rule(picks=indexes, how=pick(["completed", "failed", "retried", "handed back"]))
-    def settle(self, picks, how):
+    def record(self, picks, how):
         for j in self.some(picks, "running"):
             self.end(j, how)
 

@@ -36,7 +36,7 @@ def last_id_if_stopped(storage: SqlStorage) -> int:
         with storage.database.read() as session:
             return session.last_id()
     try:
-        return storage.database.last_settled_id()
+        return storage.database.last_committed_id()
     except DatabaseBusy as error:
         raise Conflict(
             f"an open transaction may be writing jobs in {storage.location}; stop its producers, and try again"

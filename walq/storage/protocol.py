@@ -39,7 +39,7 @@ EPOLLEXCLUSIVE: int = getattr(select, "EPOLLEXCLUSIVE", 1 << 28)
 """The kernel's flag. A Python built against old headers, as conda-forge's is, lacks the name."""
 
 KEEPER = ""
-"""The name of the keepers' bell, which no queue can have."""
+"""The name under which keepers are notified, which no queue can have."""
 
 CLOCK_STEP = 600.0
 """A stored time this far in the future was written before the clock was set back."""
@@ -48,7 +48,7 @@ CLOCK_SLACK = 10.0
 AT_ONCE = 0.0
 """The time given for work that is left over, which is past by any clock."""
 QUIET = 0.005
-"""After a ring, a remote storage may leave out the same ring for this many seconds."""
+"""After a notification, a remote storage may leave out the same one for this many seconds."""
 
 
 class DataRefused(StorageError):
@@ -106,13 +106,13 @@ class Breach(Struct, frozen=True):
 
 
 class Listener(Protocol):
-    """Tells a process that there may be work. Rings may be lost or spurious."""
+    """Tells a process that there may be work. Notifications may be lost or spurious."""
 
     def fileno(self) -> int:
-        """A descriptor that is readable after a ring."""
+        """A descriptor that is readable after a notification."""
 
     def clear(self) -> bool:
-        """Forget the rings so far, and say whether there were any."""
+        """Forget the notifications so far, and say whether there were any."""
 
     def close(self) -> None: ...
 
@@ -253,7 +253,7 @@ class Storage(Protocol):
         """Wake one idle worker of the queue."""
 
     def listen(self, queues: Sequence[str]) -> Listener:
-        """Hear the rings for these queues; none means all but KEEPER."""
+        """Receive the notifications for these queues; none means all but KEEPER."""
 
     # Keepers
 

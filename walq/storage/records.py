@@ -230,7 +230,7 @@ class Report(Struct):
 
 class ClaimResult(Struct):
     at: float
-    settled: dict[int, State] = {}
+    recorded: dict[int, State] = {}
     """The state reached by each of the report's `outcomes` whose token was good."""
     jobs: list[Claimed] = []
     retry_at: float | None = None

@@ -81,7 +81,7 @@ class _Tree:
             thread.join()
         self._slot.killed, self._slot.phase = Killed.SHUTDOWN, Phase.DEAD
         with suppress(StorageError):  # Then the lease expires instead.
-            self.keeper.settle_dead()
+            self.keeper.record_dead()
         if not self.engine.abandoned:
             self._waker.close()
             self.engine.waker.close()

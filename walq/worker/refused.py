@@ -13,11 +13,11 @@ _LOCK_TIMEOUT = 1.0
 
 def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, State]:
     """Returns the state reached by each outcome that was recorded as it is. Durable after `sync`."""
-    settled: dict[int, State] = {}
+    recorded: dict[int, State] = {}
 
     def write(outcomes: Sequence[Outcome]) -> None:
         part = Report(outcomes=list(outcomes), unseen=report.unseen)
-        settled.update(storage.record_and_claim(worker, part, None, _LOCK_TIMEOUT).settled)
+        recorded.update(storage.record_and_claim(worker, part, None, _LOCK_TIMEOUT).recorded)
 
     def fail(outcome: Outcome, error: DataRefused) -> None:
         for job in storage.held(worker):
@@ -26,11 +26,11 @@ def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, Sta
                 storage.record_and_claim(worker, Report(outcomes=[failed], unseen=True), None, _LOCK_TIMEOUT)
 
     completed = [
-        Outcome(job, streak.token, State.COMPLETED, streak.started, streak.finished, result=streak.results.get(job))
-        for streak in report.completed
-        for job in streak.ids
+        Outcome(job, jobs.token, State.COMPLETED, jobs.started, jobs.finished, result=jobs.results.get(job))
+        for jobs in report.completed
+        for job in jobs.ids
     ]
     write_apart([*completed, *report.outcomes], write, fail)
     if report.abandoned:
         storage.record_and_claim(worker, Report(abandoned=report.abandoned), None, _LOCK_TIMEOUT)
-    return settled
+    return recorded

@@ -83,8 +83,8 @@ class PostgresCallerSession(PostgresSession, CallerSession):
     def hold_parents(self, ids: Sequence[int]) -> dict[int, str]:
         sql = "SELECT id, state FROM walq_jobs WHERE id IN :ids ORDER BY id FOR KEY SHARE"
         states: dict[int, str] = dict(self.rows(sql, ids=ids))
-        if unsettled := [(parent,) for parent, state in states.items() if state != "completed"]:
-            self.many("INSERT INTO walq_rechecks (parent) VALUES (?)", unsettled)
+        if incomplete := [(parent,) for parent, state in states.items() if state != "completed"]:
+            self.many("INSERT INTO walq_rechecks (parent) VALUES (?)", incomplete)
             self.to_notify.add(KEEPER)
         return states
 

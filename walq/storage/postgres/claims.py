@@ -52,5 +52,5 @@ class PostgresClaims:
     def lock_rates(self, keys: Sequence[str]) -> None:
         self._defer("SELECT walq_lock_rates(ARRAY(SELECT json_array_elements_text({})))", _encode(keys))
 
-    def log_tallies(self, tallies: str) -> None:
-        self._defer("SELECT walq_log_tallies({})", tallies.encode())
+    def log_runs(self, runs: str) -> None:
+        self._defer("SELECT walq_log_runs({})", runs.encode())

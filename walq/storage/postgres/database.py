@@ -23,7 +23,7 @@ _WATCH_HOST = "".join(
     f"SET LOCAL tcp_{setting}; "
     for setting in ("keepalives_idle = 10", "keepalives_interval = 2", "keepalives_count = 3", "user_timeout = 15000")
 )
-_SETTLING = 1.5
+_COMMIT_WAIT = 1.5
 """Seconds to wait for open transactions. Autovacuum takes one to give way."""
 _ENQUEUE = f"SELECT walq_enqueue({', '.join(f'${n}' for n in range(1, 14))})"
 _columns = itemgetter("state", "queue", "task", "priority", "due", "enqueued_at", "ttl", "group_limit", "args", "meta")
@@ -70,8 +70,8 @@ class PostgresDatabase(Served):
         with self._session(LOCK_TIMEOUT) as session:
             return session.rows("SELECT extract(epoch FROM pg_postmaster_start_time())")
 
-    def last_settled_id(self) -> int:
-        with self.write(_SETTLING) as session:
+    def last_committed_id(self) -> int:
+        with self.write(_COMMIT_WAIT) as session:
             session.run("LOCK TABLE walq_jobs IN SHARE MODE")
             return session.last_id()
 
@@ -191,8 +191,8 @@ class PostgresDatabase(Served):
         try:
             if self._server.options:  # Only a transaction can set them.
                 return None
-            bell = next(iter(self._notifier.due([queue_to_notify(row)])), None)
-            values = (*_columns(row), row.get("park", 0), bell, self._lazy)
+            to_notify = next(iter(self._notifier.due([queue_to_notify(row)])), None)
+            values = (*_columns(row), row.get("park", 0), to_notify, self._lazy)
             return int(connection.enqueuer.execute(_ENQUEUE, values).fetchall()[0][0])
         except psycopg.Error as error:
             # Entered only now: on the way to the server they would slow every enqueue.

@@ -13,20 +13,20 @@ CHANNEL = "walq"
 
 
 def notify(queues: Iterable[str], connection: Connection) -> str:
-    """Statements that ring these bells when their transaction commits."""
+    """Statements that notify these queues when their transaction commits."""
     return "".join(f"NOTIFY {CHANNEL}, {sql.quote(queue, connection)}; " for queue in queues)
 
 
 class Notifier:
-    """NOTIFY makes commits queue up behind each other, so a process rings each bell once per QUIET at most."""
+    """NOTIFY makes commits queue up behind each other, so a process notifies each queue once per QUIET at most."""
 
     def __init__(self) -> None:
-        self._rung: dict[str, float] = {}
+        self._notified: dict[str, float] = {}
 
     def due(self, queues: Iterable[str]) -> list[str]:
         now = time.monotonic()
-        if due := [queue for queue in queues if now >= self._rung.get(queue, 0.0) + QUIET]:
-            self._rung = {q: at for q, at in self._rung.items() if now < at + QUIET} | dict.fromkeys(due, now)
+        if due := [queue for queue in queues if now >= self._notified.get(queue, 0.0) + QUIET]:
+            self._notified = {q: at for q, at in self._notified.items() if now < at + QUIET} | dict.fromkeys(due, now)
         return due
 
 
@@ -41,10 +41,10 @@ class NotifyListener:
 
     def clear(self) -> bool:
         try:
-            rung = {note.payload for note in self._connection.notifies(timeout=0)}
+            notified = {note.payload for note in self._connection.notifies(timeout=0)}
         except psycopg.Error as error:
             raise translate(error, self._location) from error
-        return bool(rung.intersection(self._queues) if self._queues else rung - {KEEPER})
+        return bool(notified.intersection(self._queues) if self._queues else notified - {KEEPER})
 
     def close(self) -> None:
         self._connection.close()

@@ -87,9 +87,9 @@ def delete_locked(session: Session, chosen: list[int], now: float) -> bool:
     """Takes rising ids. The edges to their dependents go as those are told. Returns whether some are left."""
     if not chosen:
         return False
-    tallies = RunCounter(now)
-    left = tell_dependents(session, chosen, now, tallies, deleting=True)
-    tallies.write(session)
+    counter = RunCounter(now)
+    left = tell_dependents(session, chosen, now, counter, deleting=True)
+    counter.write(session)
     ordered = admission.held_up_by(session, chosen)
     session.retire_ids()
     for table, column in [("errors", "job"), ("payloads", "job"), ("edges", "child")]:

@@ -223,9 +223,9 @@ class Claim:
             self._cleared += parking.drop_empty(session, queue, empty)
         if len(parks) == scan.parks:
             parking.send_to_back(session, queue, {p.id for p in parks} - barred, scan.now)
-        return barred | self._ungathered([p for p in parks if p.id not in barred], scan.now, result)
+        return barred | self._not_ready([p for p in parks if p.id not in barred], scan.now, result)
 
-    def _ungathered(self, parks: list[Park], now: float, result: ClaimResult) -> set[int]:
+    def _not_ready(self, parks: list[Park], now: float, result: ClaimResult) -> set[int]:
         """The parks of the batch tasks whose batch is neither full nor due."""
         waiting = set()
         for task in {park.task for park in parks if park.oldest is not None}:

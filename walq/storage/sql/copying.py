@@ -15,14 +15,14 @@ _PAGE = 2000
 _LARGE_PAGE = 8
 
 # The columns come from the database's catalogue. Each table must be in one of these sets.
-_AT_ONCE = {"group_limits", "parks", "pauses", "receipts", "schedules", "starts", "tallies"}
-_AT_ONCE |= {"notices", "rechecks", "tally_log", "tasks", "workers"}
+_AT_ONCE = {"group_limits", "parks", "pauses", "receipts", "schedules", "starts", "run_stats"}
+_AT_ONCE |= {"notices", "rechecks", "run_log", "tasks", "workers"}
 _OF_JOBS = {"jobs": ("id",), "payloads": ("job",), "errors": ("job", "id"), "edges": ("child",)}
 """Tables that follow the jobs, with the order to keep. Its first column is the job's id."""
 _INBOXES = {"admissions"}
 """Work that only a server puts off. It is done in the destination, not copied."""
 _KNOWN = {*_AT_ONCE, *_OF_JOBS, *_INBOXES, "groups", "meta"}
-_RENUMBERED = {"errors", "notices", "tally_log"}
+_RENUMBERED = {"errors", "notices", "run_log"}
 """Nothing refers to their ids, which the destination gives out afresh."""
 
 Columns = dict[str, list[str]]

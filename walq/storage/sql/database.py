@@ -38,7 +38,7 @@ class Session(Protocol):
 
     connection: Any
     to_notify: set[str]
-    """Bells to ring once the transaction has committed."""
+    """Queues to notify once the transaction has committed."""
     remote: bool
 
     @property
@@ -83,13 +83,13 @@ class CallerSession(ABC):
 
 
 class Served(ABC):
-    """A database on a server, which has many addresses, gives out ids before their jobs commit, and has guests."""
+    """A database on a server, which has many addresses, gives out ids before their jobs commit, and runs callers' sessions."""
 
     @abstractmethod
     def same_queue(self, other: "Database") -> bool: ...
 
     @abstractmethod
-    def last_settled_id(self) -> int:
+    def last_committed_id(self) -> int:
         """`last_id`, once no open transaction has written a job. Raises DatabaseBusy if one stays open."""
 
     @abstractmethod
@@ -119,7 +119,7 @@ class Database(Protocol):
         """A durable transaction whose connection a handler will use, and cannot commit by itself."""
 
     def insert_job(self, row: Mapping[str, Any]) -> int | None:
-        """Insert one job with one statement, durably, and ring its queue.
+        """Insert one job with one statement, durably, and notify its queue.
 
         For a job with a park, or on a disk that is nearly full, that may not be enough.
         Then nothing is written, and the answer is None.

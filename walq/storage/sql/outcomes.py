@@ -32,46 +32,48 @@ def unseen(session: Session, worker: int, tokens: Sequence[int]) -> list[Outcome
     return [Outcome(job_id, token, State.PENDING) for job_id, token in rows]
 
 
-def settle(session: Session, outcomes: Sequence[Outcome], now: float, tallies: RunCounter) -> dict[int, State]:
+def record(session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter) -> dict[int, State]:
     """Returns the state reached by each outcome whose token was good."""
     if not outcomes:
         return {}
-    settled = _record(session, outcomes, now, tallies)
-    tell_dependents(session, [job for job, state in settled.items() if state in FINISHED], now, tallies)
-    if unstarted := [(o.id, o.token) for o in outcomes if o.started is None and settled.get(o.id) in _NEVER_RAN]:
+    recorded = _record(session, outcomes, now, counter)
+    tell_dependents(session, [job for job, state in recorded.items() if state in FINISHED], now, counter)
+    if unstarted := [(o.id, o.token) for o in outcomes if o.started is None and recorded.get(o.id) in _NEVER_RAN]:
         rates.refund(session, unstarted)
-    return settled
+    return recorded
 
 
 def complete_and_read(
-    session: Session, streaks: Sequence[CompletedJobs], scan: Scan | None, now: float, tallies: RunCounter
+    session: Session, completed: Sequence[CompletedJobs], scan: Scan | None, now: float, counter: RunCounter
 ) -> Found | None:
     """Record the jobs that completed, and read the candidates for a claim, in one step where that can be."""
     alike: dict[tuple[int, float, float], list[CompletedJobs]] = {}
-    for streak in streaks:
-        alike.setdefault((streak.token, streak.started, streak.finished), []).append(streak)
+    for jobs in completed:
+        alike.setdefault((jobs.token, jobs.started, jobs.finished), []).append(jobs)
     completions = [_completion(session, same) for same in alike.values()]
     recorded = session.claims.record_and_read(completions, scan)
     session.to_notify.update(recorded.freed)
     for done, same, count in zip(completions, alike.values(), recorded.counts, strict=True):
         if count:
-            _tally(same, None if count == len(done.ids) else _recorded_now(session, done), tallies)
+            _count(same, None if count == len(done.ids) else _recorded_now(session, done), counter)
     if not recorded.has_dependents:
         return recorded.found
-    tell_dependents(session, [job for done in completions for job in done.ids], now, tallies)
+    tell_dependents(session, [job for done in completions for job in done.ids], now, counter)
     return None if scan is None else session.claims.record_and_read([], scan).found
 
 
-def _completion(session: Session, streaks: Sequence[CompletedJobs]) -> Completion:
+def _completion(session: Session, completed: Sequence[CompletedJobs]) -> Completion:
     """Large results are stored here, apart from the rest."""
-    first = streaks[0]
-    results = {job: result for streak in streaks if streak.results for job, result in streak.results.items()}
+    first = completed[0]
+    results = {job: result for jobs in completed if jobs.results for job, result in jobs.results.items()}
     if large := [job for job, result in results.items() if len(result) > LARGE]:
         session.many(
             f"UPDATE walq_jobs SET result = ?, {_GROW} WHERE id = ? AND token = ?",
             [(result := results.pop(job), len(result), job, first.token) for job in large],
         )
-    return Completion(first.token, first.started, first.finished, [job for s in streaks for job in s.ids], results)
+    return Completion(
+        first.token, first.started, first.finished, [job for jobs in completed for job in jobs.ids], results
+    )
 
 
 def _recorded_now(session: Session, done: Completion) -> set[int]:
@@ -80,13 +82,13 @@ def _recorded_now(session: Session, done: Completion) -> set[int]:
     return {job for (job,) in session.rows(sql, ids=done.ids, started=done.started, finished=done.finished)}
 
 
-def _tally(streaks: Sequence[CompletedJobs], only: set[int] | None, tallies: RunCounter) -> None:
-    for streak in streaks:
+def _count(completed: Sequence[CompletedJobs], only: set[int] | None, counter: RunCounter) -> None:
+    for jobs in completed:
         if only is None:
-            tallies.add(streak.queue, streak.task, "completed", len(streak.ids), streak.ran, streak.waited)
-        elif runs := len(only.intersection(streak.ids)):
-            part = runs / len(streak.ids)
-            tallies.add(streak.queue, streak.task, "completed", runs, streak.ran * part, streak.waited * part)
+            counter.add(jobs.queue, jobs.task, "completed", len(jobs.ids), jobs.ran, jobs.waited)
+        elif runs := len(only.intersection(jobs.ids)):
+            part = runs / len(jobs.ids)
+            counter.add(jobs.queue, jobs.task, "completed", runs, jobs.ran * part, jobs.waited * part)
 
 
 def record_errors(session: Session, errors: Sequence[tuple[int, Failure]]) -> None:
@@ -102,7 +104,7 @@ def _label(outcome: Outcome, state: State) -> str:
     return "crashed" if outcome.crashed else "retried" if outcome.attempted else "snoozed" if outcome.due else ""
 
 
-def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: RunCounter) -> dict[int, State]:
+def _record(session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter) -> dict[int, State]:
     held = {
         (job_id, token): rest
         for job_id, token, *rest in session.rows(
@@ -111,7 +113,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
             ids=[outcome.id for outcome in outcomes],
         )
     }
-    settled, updates, errors, waiting, grouped, unkeyed = {}, [], [], [], [], []
+    recorded, updates, errors, waiting, grouped, unkeyed = {}, [], [], [], [], []
     for o in outcomes:
         if (o.id, o.token) not in held:
             continue
@@ -125,7 +127,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
         suspect = None if o.suspect is None else int(o.suspect)
         counts = (attempted, int(o.crashed), suspect, int(finished is None), int(o.started is None))
         updates.append((state.value, o.started, finished, new_due, new_due, o.result, _large(o.result), *counts, o.id))
-        settled[o.id] = state
+        recorded[o.id] = state
         if failure := o.failure:
             errors.append((o.id, failure))
         if finished is None:
@@ -137,7 +139,7 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
             unkeyed.append((o.id,))
         if label := _label(o, state):
             started = o.started or now
-            tallies.add(queue, task, label, 1, (o.finished or now) - started, started - due)
+            counter.add(queue, task, label, 1, (o.finished or now) - started, started - due)
     session.many(
         f"""UPDATE walq_jobs SET state = ?, token = NULL, slot = NULL, cancel = 0, started_at = ?, finished_at = ?,
             scheduled_for = CASE WHEN ? <> due THEN coalesce(scheduled_for, due) ELSE scheduled_for END,
@@ -153,4 +155,4 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, tallies: 
     now_waiting(session, waiting)
     if grouped:
         admission.wake_groups(session, admission.held_up_by(session, grouped, ran=True))
-    return settled
+    return recorded

@@ -129,9 +129,9 @@ def _give_way(session: Session, job_id: int, job: NewJob, holder: int, now: floa
         now_waiting(session, session.rows("SELECT id, state, queue FROM walq_jobs WHERE id IN :twice", twice=twice))
     session.rows("SELECT 1 FROM walq_jobs WHERE id = :holder FOR SHARE", holder=holder)  # It must see them as it ends.
     if session.run(f"UPDATE walq_edges SET parent = :holder WHERE {later}", job=job_id, holder=holder):
-        tallies = RunCounter(now)
-        tell_dependents(session, [holder], now, tallies)
-        tallies.write(session)
+        counter = RunCounter(now)
+        tell_dependents(session, [holder], now, counter)
+        counter.write(session)
     end_with_cause(
         session, job_id, State.CANCELLED, f"it is a duplicate of job {holder}, which holds its unique key", now
     )

@@ -1,7 +1,7 @@
 """Telling the rest of a parent's dependents, one piece to a transaction.
 
 walq_rechecks lists the parents that had too many dependents for the transaction that ended them, and those that were
-given one by a guest and may have ended without seeing it. A piece replaces the rows that it takes with rows for what
+given one in a caller's session and may have ended without seeing it. A piece replaces the rows that it takes with rows for what
 it leaves, so a crash loses nothing. Telling a dependent twice does no harm.
 """
 
@@ -25,7 +25,7 @@ def listed(session: Session) -> list[Row]:
 
 
 def any_untold(rows: Sequence[Row]) -> bool:
-    """Whether some dependents may be behind. Those of a parent that a guest has listed and that goes on are not."""
+    """Whether some dependents may be behind. Those of a parent that a caller has listed and that goes on are not."""
     return len(rows) == _AT_ONCE or any(state is None or state in FINISHED for _, _, state in rows)
 
 
@@ -47,12 +47,12 @@ def tell_more(session: Session, rows: Sequence[Row], now: float) -> bool:
     ids, jobs = list({row[0] for row in rows}), "SELECT id, state FROM walq_jobs WHERE id IN :ids"
     states: dict[int, str] = dict(session.rows(f"{jobs} ORDER BY id FOR UPDATE /* NO KEY */ SKIP LOCKED", ids=ids))
     busy = {job for job, _ in session.rows(jobs, ids=ids)} - states.keys()
-    # A parent's furthest row goes first, so that guests which keep listing it cannot keep it at the start.
+    # A parent's furthest row goes first, so that callers which keep listing it cannot keep it at the start.
     furthest = {parent: after for parent, after, _ in sorted(rows, key=lambda row: row[1]) if parent not in busy}
     alike = defaultdict(list)
     for parent, after in furthest.items():
         alike[after].append(parent)
-    tallies = RunCounter(now)
+    counter = RunCounter(now)
     # Those not yet begun, and the least advanced of the others, so that neither kind waits for the other to end.
     for after in sorted(alike)[: 2 if 0 in alike else 1]:
         taken = session.rows(
@@ -62,6 +62,6 @@ def tell_more(session: Session, rows: Sequence[Row], now: float) -> bool:
         )
         gone = {parent: state for parent, state in taken if state is not None}
         if ended := {parent for parent, _ in taken if parent in gone or states.get(parent, "") in FINISHED}:
-            tell_some(session, list(ended), after, gone, now, tallies)
-    tallies.write(session)
+            tell_some(session, list(ended), after, gone, now, counter)
+    counter.write(session)
     return bool(alike)

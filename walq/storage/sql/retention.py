@@ -16,13 +16,13 @@ _UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS
 """Deleting a job that stops its ordered group would let the group go on, which only its owner may decide."""
 _AT_ONCE = -math.inf
 _FORGET = 600.0
-"""All queues are searched this often, for jobs that were tallied long before their commit."""
+"""All queues are searched this often, for jobs that were counted long before their commit."""
 
 
 class Retention:
     """For one state and one pair of limits. What it remembers only saves work.
 
-    A queue is searched if its oldest job has come of age, or if the tallies show that another has ended there.
+    A queue is searched if its oldest job has come of age, or if the run statistics show that another has ended there.
     Finding costs more than deleting, so one search outside the write lock feeds several steps.
     """
 
@@ -37,7 +37,7 @@ class Retention:
         """Find some jobs that are too old or not among their queue's latest, and that none depends on."""
         if self._oldest and self._searched_at <= now < self._listed_at + _FORGET:
             ended = run_stats.read(session, self._searched_at // 60 * 60 - 60, 3600)
-            self._oldest |= {tally.queue: _AT_ONCE for tally in ended if tally.outcome == self._state}
+            self._oldest |= {stats.queue: _AT_ONCE for stats in ended if stats.outcome == self._state}
         else:
             self._oldest, self._listed_at = dict.fromkeys(queues_with(session, self._state), _AT_ONCE), now
         self._searched_at, age = now, self.limits[0]

@@ -1,6 +1,6 @@
 """Counts and durations of ended runs per minute, written with the outcomes and never lowered.
 
-A transaction appends its tallies to a log as one row, however many tasks they are of, and so waits for no other.
+A transaction appends its counts to a log as one row, however many tasks they are of, and so waits for no other.
 The keeper adds the log to the sums.
 """
 
@@ -44,7 +44,7 @@ class RunCounter:
 
     def write(self, session: Session) -> None:
         if self._entries:
-            session.claims.log_tallies(msgspec.json.encode((self._minute, self._entries)).decode())
+            session.claims.log_runs(msgspec.json.encode((self._minute, self._entries)).decode())
             self._entries = []
 
 
@@ -56,7 +56,7 @@ def _add(sums: Sums, at: int, entries: Iterable[_Entry]) -> None:
 
 def _store(session: Session, sums: Sums) -> None:
     session.many(
-        """INSERT INTO walq_tallies AS t (at, queue, task, outcome, bucket, runs, ran, waited)
+        """INSERT INTO walq_run_stats AS t (at, queue, task, outcome, bucket, runs, ran, waited)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (at, queue, task, outcome, bucket) DO UPDATE
         SET runs = t.runs + excluded.runs, ran = t.ran + excluded.ran, waited = t.waited + excluded.waited""",
         [(*key, *values) for key, values in sorted(sums.items())],
@@ -66,12 +66,12 @@ def _store(session: Session, sums: Sums) -> None:
 def read(session: Session, since: float, step: int) -> list[RunStats]:
     rows = session.rows(
         """SELECT at / :step * :step, queue, task, outcome, bucket, CAST(sum(runs) AS BIGINT), sum(ran), sum(waited)
-        FROM walq_tallies WHERE at >= :since GROUP BY 1, 2, 3, 4, 5""",
+        FROM walq_run_stats WHERE at >= :since GROUP BY 1, 2, 3, 4, 5""",
         since=int(since),
         step=step,
     )
     sums: Sums = {row[:5]: row[5:] for row in rows}
-    for (logged,) in session.rows("SELECT tallies FROM walq_tally_log ORDER BY id"):
+    for (logged,) in session.rows("SELECT runs FROM walq_run_log ORDER BY id"):
         at, entries = _decode(logged)
         if at >= int(since):
             _add(sums, at // step * step, entries)
@@ -79,7 +79,7 @@ def read(session: Session, since: float, step: int) -> list[RunStats]:
 
 
 def is_log_long(session: Session) -> bool:
-    return bool(session.rows(f"SELECT 1 FROM walq_tally_log ORDER BY id LIMIT 1 OFFSET {_LONG_LOG}"))
+    return bool(session.rows(f"SELECT 1 FROM walq_run_log ORDER BY id LIMIT 1 OFFSET {_LONG_LOG}"))
 
 
 def _summed(rows: Iterable[Row]) -> tuple[list[Row], Sums]:
@@ -95,12 +95,12 @@ def _summed(rows: Iterable[Row]) -> tuple[list[Row], Sums]:
 
 def sum_log(session: Session) -> tuple[list[Row], Sums]:
     """The slow part of emptying the log, which needs no write lock."""
-    return _summed(session.rows(f"SELECT id, tallies FROM walq_tally_log ORDER BY id LIMIT {2 * _LONG_LOG}"))
+    return _summed(session.rows(f"SELECT id, runs FROM walq_run_log ORDER BY id LIMIT {2 * _LONG_LOG}"))
 
 
 def move_log(session: Session, rows: list[Row], sums: Sums) -> None:
     ids = [row[0] for row in rows]
-    gone = session.rows("DELETE FROM walq_tally_log WHERE id IN :ids RETURNING id, tallies", ids=ids)
+    gone = session.rows("DELETE FROM walq_run_log WHERE id IN :ids RETURNING id, runs", ids=ids)
     if sorted(gone) != rows:  # Another keeper was first.
         sums = {}
         for _, logged in gone:
@@ -113,12 +113,12 @@ def compact(session: Session, now: float) -> None:
     merged: Sums = {}
     for (at,) in session.rows(
         """WITH RECURSIVE t (at) AS (
-            SELECT min(at) FROM walq_tallies WHERE at > 0
-            UNION ALL SELECT (SELECT min(at) FROM walq_tallies WHERE at > t.at) FROM t WHERE t.at < :minutes
+            SELECT min(at) FROM walq_run_stats WHERE at > 0
+            UNION ALL SELECT (SELECT min(at) FROM walq_run_stats WHERE at > t.at) FROM t WHERE t.at < :minutes
         ) SELECT at FROM t WHERE at < :minutes""",
         minutes=int(now - _KEEP_MINUTES),
     ):
         if (period := 0 if at < now - _KEEP_QUARTERS else at - at % _QUARTER) != at:
-            old = "DELETE FROM walq_tallies WHERE at = :at RETURNING queue, task, outcome, bucket, runs, ran, waited"
+            old = "DELETE FROM walq_run_stats WHERE at = :at RETURNING queue, task, outcome, bucket, runs, ran, waited"
             _add(merged, period, session.rows(old, at=at))
     _store(session, merged)

@@ -242,16 +242,16 @@ class SqlStorage:
                     unseen = outcomes.unseen(session, worker, report.abandoned) if report.abandoned else []
                     if report.completed and not scan:  # Before a refund, after which no lock may be awaited.
                         outcomes.complete_and_read(session, report.completed, None, now, ended)
-                    settled = outcomes.settle(session, [*report.outcomes, *unseen], now, ended)
+                    recorded = outcomes.record(session, [*report.outcomes, *unseen], now, ended)
                     if report.unseen:
-                        notices.add_failures(session, report.outcomes, settled, now)
+                        notices.add_failures(session, report.outcomes, recorded, now)
                     found = outcomes.complete_and_read(session, report.completed, scan, now, ended) if scan else None
                     ended.write(session)
                     if claim and scan and found:
                         claim.make(session, scan, found, result)
                     else:  # Nobody here will take up the group slots that these jobs have freed.
-                        session.to_notify.update(streak.queue for streak in report.completed)
-                result.settled |= settled
+                        session.to_notify.update(jobs.queue for jobs in report.completed)
+                result.recorded |= recorded
                 return
             except Deadlock:
                 result.jobs = []
@@ -320,10 +320,10 @@ class SqlStorage:
         self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
     ) -> dict[int, r.State] | None:
         with self._db.write(durable=False) as session:
-            settled = workers.evict(session, worker, beat, outcomes, lost, self.now())
-        if settled is not None:
+            recorded = workers.evict(session, worker, beat, outcomes, lost, self.now())
+        if recorded is not None:
             self.sync()
-        return settled
+        return recorded
 
     def advance(self) -> float | None:
         return self._housekeeping.advance()

@@ -1,4 +1,4 @@
-"""What follows when jobs change state outside a claim: they are admitted, bells ring, dependents move on.
+"""What follows when jobs change state outside a claim: they are admitted, queues are notified, dependents move on.
 
 A transaction tells only so many dependents of their parents' end. It lists the parents that have more, and
 `rechecks` goes on from there.
@@ -38,16 +38,16 @@ def now_waiting(session: Session, jobs: Sequence[Row]) -> None:
 
 def end_waiting(session: Session, ids: Sequence[int], state: State, now: float) -> bool:
     """Cancel or expire jobs, whose rows the caller has locked. Returns whether dependents are left to tell."""
-    tallies = RunCounter(now)
-    _end(session, ids, state, now, tallies)
+    counter = RunCounter(now)
+    _end(session, ids, state, now, counter)
     if state != State.CANCELLED:
         notices.add(session, ids, now)
-    left = tell_dependents(session, ids, now, tallies)
-    tallies.write(session)
+    left = tell_dependents(session, ids, now, counter)
+    counter.write(session)
     return left
 
 
-def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies: RunCounter) -> None:
+def _end(session: Session, ids: Sequence[int], state: State, now: float, counter: RunCounter) -> None:
     ended = session.rows(
         f"""UPDATE walq_jobs SET state = '{state}', finished_at = :now, {KEY_IF_KEPT}
         WHERE id IN :ids RETURNING queue, task, group_name, ordered""",
@@ -55,7 +55,7 @@ def _end(session: Session, ids: Sequence[int], state: State, now: float, tallies
         now=now,
     )
     for (queue, task), runs in Counter(job[:2] for job in ended).items():
-        tallies.add(queue, task, state.value, runs)
+        counter.add(queue, task, state.value, runs)
     admission.wake_groups(session, [(queue, group) for queue, _, group, ordered in ended if ordered])
 
 
@@ -67,7 +67,7 @@ def _may_have_dependents(session: Session, parents: Sequence[int]) -> bool:
 
 
 def tell_dependents(
-    session: Session, parents: Sequence[int], now: float, tallies: RunCounter, deleting: bool = False
+    session: Session, parents: Sequence[int], now: float, counter: RunCounter, deleting: bool = False
 ) -> bool:
     """Unblock or cancel the dependents of those parents that have finished, or of all if they are going.
 
@@ -76,11 +76,11 @@ def tell_dependents(
     if not (parents and _may_have_dependents(session, parents)):
         return False
     gone = session.rows("SELECT id, state FROM walq_jobs WHERE id IN :ids", ids=parents) if deleting else []
-    return tell_some(session, parents, 0, dict(gone), now, tallies)
+    return tell_some(session, parents, 0, dict(gone), now, counter)
 
 
 def tell_some(
-    session: Session, parents: Sequence[int], after: int, gone: Mapping[int, str], now: float, tallies: RunCounter
+    session: Session, parents: Sequence[int], after: int, gone: Mapping[int, str], now: float, counter: RunCounter
 ) -> bool:
     """Go on from the dependent `after`. `gone` has the last state of each parent that is deleted."""
     room, left = STEP, []
@@ -98,7 +98,7 @@ def tell_some(
             told = edges[-1][1] if edges[-1][0] == unfinished else after
             later = _with_dependents(session, [parent for parent in parents if parent > unfinished])
             left += [(unfinished, told, gone.get(unfinished)), *((p, after, gone.get(p)) for p in later)]
-        parents = _tell(session, edges, gone, now, tallies)
+        parents = _tell(session, edges, gone, now, counter)
         if gone:
             _drop_edges(session, [edge[:2] for edge in edges if edge[0] in gone], unfinished)
         room, after, gone = room - len(edges) - _GENERATION, 0, {}
@@ -126,7 +126,7 @@ def _with_dependents(session: Session, jobs: Sequence[int]) -> list[int]:
 
 
 def _tell(
-    session: Session, edges: Sequence[Row], gone: Mapping[int, str], now: float, tallies: RunCounter
+    session: Session, edges: Sequence[Row], gone: Mapping[int, str], now: float, counter: RunCounter
 ) -> list[int]:
     """Returns the dependents that were cancelled."""
     met, doomed = [], set()
@@ -142,7 +142,7 @@ def _tell(
         ORDER BY id FOR UPDATE /* NO KEY */"""
     cancelled = [child for (child,) in session.rows(blocked, ids=list(doomed))] if doomed else []
     if cancelled:
-        _end(session, cancelled, State.CANCELLED, now, tallies)
+        _end(session, cancelled, State.CANCELLED, now, counter)
     if met:
         _close_edges(session, met, now)
     return cancelled

@@ -9,7 +9,7 @@ from ..protocol import CLOCK_STEP, KEEPER
 from ..records import Held, Outcome, State, WorkerInfo, WorkerRecord
 from . import notices, parking
 from .database import Session
-from .outcomes import RUNNING, settle
+from .outcomes import RUNNING, record
 from .run_stats import RunCounter
 
 _USUAL_LEASE = 30.0
@@ -80,9 +80,9 @@ def evict(
     claims = session.rows(f"SELECT id, token FROM {RUNNING} AND worker = :worker", worker=worker)
     rest = [Outcome(job, token, State.PENDING) for job, token in claims if (job, token) not in known]
     ended = RunCounter(now)
-    settled = settle(session, [*outcomes, *rest], now, ended)
-    notices.add_failures(session, outcomes, settled, now)
+    recorded = record(session, [*outcomes, *rest], now, ended)
+    notices.add_failures(session, outcomes, recorded, now)
     if lost and found:
         ended.add("", "", "worker_lost")
     ended.write(session)
-    return settled
+    return recorded

@@ -124,8 +124,8 @@ class SqliteClaims:
     def lock_rates(self, keys: Sequence[str]) -> None:
         """The write lock covers them."""
 
-    def log_tallies(self, tallies: str) -> None:
-        self._session.run("INSERT INTO walq_tally_log (tallies) VALUES (:tallies)", tallies=tallies)
+    def log_runs(self, runs: str) -> None:
+        self._session.run("INSERT INTO walq_run_log (runs) VALUES (:runs)", runs=runs)
 
     def record_and_read(self, completions: Sequence[Completion], scan: Scan | None) -> Recorded:
         recorded = Recorded([self._complete(each) for each in completions], False, [], None)

@@ -22,13 +22,13 @@ from . import room
 from .backup import new_file
 from .borrowed import BorrowedDatabase
 from .files import Files
-from .listening import Bells
 from .lock_timeout import execute_waiting
+from .notifier import Notifiers
 from .pool import Pool
 from .session import SqliteSession, cannot_open, error_code, insert_one, translate
 
 _EAGER = 1.0
-"""A caller with this much lock_timeout gives up after it. Workers have less, and simply come back."""
+"""A caller with a lock timeout this long gives up after it. Workers have less, and simply come back."""
 _LOOK_AT_DISK = 32
 """Single jobs, which are small, between two looks at the free space."""
 
@@ -44,11 +44,11 @@ class SqliteDatabase:
         self._files = files = Files(location, settings)
         self.location = files.path
         self._clock = settings.clock or time.time
-        self._bells = bells = Bells(None if files.memory else files.path)
+        self._notifiers = notifiers = Notifiers(None if files.memory else files.path)
 
         def abandon(connection: sqlite3.Connection) -> None:
             files.abandon(connection)
-            bells.renew()
+            notifiers.renew()
 
         self._pool = Pool(files.connect, files.release, files.lost, abandon)
         self._version = self._lent_on = self._rows_owed = self._until_look = 0
@@ -62,7 +62,7 @@ class SqliteDatabase:
     def close(self) -> None:
         self._pool.close()
         self._files.close()
-        self._bells.current.close()
+        self._notifiers.current.close()
 
     def on(self, connection: Any) -> Database:
         return BorrowedDatabase(self, connection, own=self._pool.has_lent(connection))
@@ -99,7 +99,7 @@ class SqliteDatabase:
 
     def _await_unlock(self, seconds: float, eager: bool = True) -> None:
         try:
-            self._bells.current.await_unlock(seconds, eager)
+            self._notifiers.current.await_unlock(seconds, eager)
         except OSError:  # Out of descriptors.
             time.sleep(seconds)
         self._require_in_place()
@@ -136,10 +136,10 @@ class SqliteDatabase:
                 self._blame_version(error, connection)
                 raise
             self._commit(connection, "COMMIT", ())
-            bell = self._bells.current
-            bell.unlocked()
+            notifier = self._notifiers.current
+            notifier.unlocked()
             for queue in session.to_notify:
-                bell.notify(queue)
+                notifier.notify(queue)
             self._checkpoint_if_due(connection, connection.total_changes - changes, may_wait=not durable)
             if durable:
                 self._sync()
@@ -190,7 +190,7 @@ class SqliteDatabase:
             raise
         if not inserted.rowcount:
             return None
-        self._bells.current.notify(queue_to_notify(row))
+        self._notifiers.current.notify(queue_to_notify(row))
         self._checkpoint_if_due(connection, 1)
         self._sync()
         return inserted.lastrowid
@@ -235,7 +235,7 @@ class SqliteDatabase:
         finally:
             self._pool.give_back(loan)
             connection.rollback()
-            self._bells.current.unlocked()
+            self._notifiers.current.unlocked()
 
     def _is_low_on_room(self) -> bool:
         return (wal := self._files.wal) is not None and room.free_bytes(wal.file.fileno()) < room.LOW + wal.size()
@@ -257,12 +257,12 @@ class SqliteDatabase:
         self._pool.run(lambda _: self._sync())
 
     def notify(self, queue: str) -> None:
-        self._bells.current.notify(queue)
+        self._notifiers.current.notify(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         self.connect()
         try:
-            return self._bells.listen(queues)
+            return self._notifiers.listen(queues)
         except OSError as error:
             raise cannot_open(f"{self.location}-wake", error) from error
 

@@ -1,6 +1,6 @@
 """Pushed wake-up: FIFOs in a folder beside the database, one for each queue that a pool names.
 
-A ring is one byte and a hint. It may be lost, which costs only the wait for the keeper's next look.
+A notification is one byte and a hint. It may be lost, which costs only the wait for the keeper's next look.
 One more FIFO says that the write lock is free, so that its waiters need not poll hard.
 """
 
@@ -9,7 +9,7 @@ import select
 import stat
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 
@@ -28,24 +28,29 @@ def _name(queue: str) -> str:
 
 
 class FifoListener:
-    def __init__(self, fifos: Sequence[int]) -> None:
-        self._fifos = fifos
+    def __init__(self, fifos: Sequence[int], is_stale: Callable[[], bool]) -> None:
+        self._fifos, self._is_stale = fifos, is_stale
         self._epoll = select.epoll()
         for fifo in fifos:
             self._epoll.register(fifo, select.EPOLLIN)
+
+    @property
+    def stale(self) -> bool:
+        """Tells its owner to listen afresh."""
+        return self._is_stale()
 
     def fileno(self) -> int:
         return self._fifos[0] if len(self._fifos) == 1 else self._epoll.fileno()
 
     def clear(self) -> bool:
-        rung = False
+        notified = False
         for fifo in self._fifos:
             try:
                 os.read(fifo, 1 << 16)
             except BlockingIOError:
                 continue
-            rung = True
-        return rung
+            notified = True
+        return notified
 
     def close(self) -> None:
         self._epoll.close()
@@ -89,7 +94,7 @@ class Notifier:
 
     @staticmethod
     def _make(path: str, name: str) -> None:
-        """Whoever may write the database may ring."""
+        """Whoever may write the database may notify."""
         mode = os.stat(path).st_mode & 0o666
         for make, new, wanted in (
             (os.mkdir, f"{path}-wake", mode | (mode & 0o444) >> 2),
@@ -101,7 +106,7 @@ class Notifier:
 
     def _write(self, name: str) -> None:
         if (fifo := self._open.get(name)) is None:
-            # Most queues have no FIFO of their own, and looking for one costs more than the ring.
+            # Most queues have no FIFO of their own, and looking for one costs more than the notification.
             if (now := time.monotonic()) < self._missing.get(name, 0.0):
                 return
             if (fifo := self._fifo(name, create=False)) is None:
@@ -135,14 +140,14 @@ class Notifier:
                 with suppress(BlockingIOError):
                     os.read(fifo, 1 << 16)
 
-    def listen(self, queues: Sequence[str]) -> FifoListener:
+    def listen(self, queues: Sequence[str], is_stale: Callable[[], bool]) -> FifoListener:
         fifos = [self._fifo(name, create=True) for name in set(map(_name, queues)) or {_ANY}]
         with ExitStack() as unless_made:
             own = []
             for fifo in (fifo for fifo in fifos if fifo is not None):
                 own.append(os.dup(fifo))
                 unless_made.callback(os.close, own[-1])
-            listener = FifoListener(own)
+            listener = FifoListener(own, is_stale)
             unless_made.pop_all()
         return listener
 
@@ -151,3 +156,21 @@ class Notifier:
             os.close(self._open.popitem()[1])
 
     __del__ = close
+
+
+class Notifiers:
+    """Replaces the notifier when a queue's files are deleted or replaced, and its FIFOs perhaps with them."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path, self.current = path, Notifier(path)
+
+    def listen(self, queues: Sequence[str]) -> FifoListener:
+        notifier = self.current
+        return notifier.listen(queues, lambda: notifier is not self.current)
+
+    def renew(self) -> None:
+        """The old notifier closes once no thread is using it."""
+        old, self.current = self.current, Notifier(self._path)
+        with suppress(OSError):  # Idle workers elsewhere must let go of the old files too. Each wakes the next.
+            for name in os.listdir(f"{self._path}-wake"):
+                old._write(name)

@@ -136,10 +136,10 @@ class ClaimChecks:
         assert rig.claim(7) == ids[:7]
         assert {(r.state, r.worker, r.attempts) for r in rig.storage.get(ids[:7])} == {(State.RUNNING, WORKER, 0)}
         rig.clock.now += 2
-        report = Report([rig.streak(ids[:5]), rig.streak(ids[5:7], {ids[6]: '"six"'})])
-        exchange = rig.ask(report=report)
+        report = Report([rig.completed(ids[:5]), rig.completed(ids[5:7], {ids[6]: '"six"'})])
+        result = rig.ask(report=report)
         rig.storage.sync()
-        assert (exchange.at, [claimed.id for claimed in exchange.jobs]) == (START + 2, ids[7:])
+        assert (result.at, [claimed.id for claimed in result.jobs]) == (START + 2, ids[7:])
         records = rig.storage.get(ids[:7])
         assert {(r.state, r.attempts, r.started_at, r.finished_at) for r in records} == {
             (State.COMPLETED, 1, START + 2, START + 2)
@@ -180,13 +180,13 @@ class ClaimChecks:
         rig.add(after=(ids[0],))
         rig.claim(5)
         token, failure = rig.tokens[ids[0]], Failure(START, 1, "error", "late")
-        streaks = [rig.streak(ids), rig.streak(ids[:1], {ids[0]: "1"})]
+        completed = [rig.completed(ids), rig.completed(ids[:1], {ids[0]: "1"})]
         outcomes = [rig.outcome(ids[0], State.FAILED, failure=failure), Outcome(ids[1], token, State.PENDING)]
         rig.report(*(rig.outcome(i, State.FAILED if since == "failed" else State.PENDING) for i in ids))
         if since == "claimed again":
             assert rig.claim(5) == ids
         before = rig.storage.get(ids), rig.storage.counts(), rig.storage.run_stats(0, 60)
-        assert rig.storage.record_and_claim(WORKER, Report(streaks, outcomes, [token]), None, TIMEOUT).settled == {}
+        assert rig.storage.record_and_claim(WORKER, Report(completed, outcomes, [token]), None, TIMEOUT).recorded == {}
         rig.storage.set_progress(ids[0], token, "[1]")
         assert (rig.storage.get(ids), rig.storage.counts(), rig.storage.run_stats(0, 60)) == before
 
@@ -239,7 +239,7 @@ class ClaimChecks:
         ids = rig.storage.insert([item, *[plain] * 100] * 25).ids
         items, given = list(ids[::101]), []
         while jobs := rig.ask(50, batches=batches).jobs:
-            rig.report(rig.streak([claimed.id for claimed in jobs]))
+            rig.report(rig.completed([claimed.id for claimed in jobs]))
             given.append([claimed.id for claimed in jobs])
         assert [claim for claim in given if set(claim) & set(items)] == [items[:10], items[10:20]]
         assert sum(map(len, given)) == len(ids) - 5

@@ -1,4 +1,4 @@
-"""What keepers do: due times, ttl, retention, tallies and schedules."""
+"""What keepers do: due times, ttl, retention, run statistics and schedules."""
 
 from collections import Counter
 
@@ -19,8 +19,8 @@ def _prune(rig: Rig, state: State, age: float | None, count: int | None) -> None
 
 def _runs(rig: Rig) -> Counter[str]:
     runs: Counter[str] = Counter()
-    for tally in rig.storage.run_stats(0, 3600):
-        runs[tally.outcome] += tally.runs
+    for stats in rig.storage.run_stats(0, 3600):
+        runs[stats.outcome] += stats.runs
     return runs
 
 
@@ -151,11 +151,11 @@ class HousekeepingChecks:
         _prune(rig, State.CANCELLED, 50, None)
         assert len(rig.storage.get(ids)) == revived
 
-    def test_tallies_count_each_way_a_run_ends_and_never_fall(self, rig: Rig) -> None:
+    def test_run_stats_count_each_way_a_run_ends_and_never_fall(self, rig: Rig) -> None:
         ids = rig.add_many(10)
         rig.claim(10)
         rig.report(
-            rig.streak(ids[:5]),
+            rig.completed(ids[:5]),
             rig.outcome(ids[5], State.FAILED),
             rig.outcome(ids[6], State.SCHEDULED, due=START + 99),
             rig.outcome(ids[7], State.SCHEDULED, due=START + 99, attempted=False),
@@ -173,7 +173,7 @@ class HousekeepingChecks:
             rig.storage.compact()
             assert _runs(rig) == expected
 
-    def test_tallies_are_summed_by_period_with_their_durations(self, rig: Rig) -> None:
+    def test_run_stats_are_summed_by_period_with_their_durations(self, rig: Rig) -> None:
         for _ in range(2):
             job_id = rig.add(queue="q")
             rig.claim()

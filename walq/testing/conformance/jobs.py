@@ -85,7 +85,7 @@ class JobChecks:
         rig.fail(large)
         rig.storage.retry([large])
         assert [claimed.args for claimed in rig.ask().jobs] == [args]
-        rig.report(rig.streak([large], {large: result}))
+        rig.report(rig.completed([large], {large: result}))
         assert [(r.args, r.result) for r in rig.storage.get([large, small])] == [(args, result), ("{}", None)]
 
     @pytest.mark.parametrize("newest_first", [False, True])

@@ -16,7 +16,7 @@ class LimitChecks:
     def test_a_group_limit_is_reached_and_never_passed_across_tasks(self, rig: Rig) -> None:
         ids = [rig.add(task, group="g", group_limit=2) for task in "abab"]
         assert (rig.claim(9), rig.claim(9)) == (ids[:2], [])
-        assert rig.claim(9, report=Report([rig.streak(ids[:1])])) == [ids[2]]
+        assert rig.claim(9, report=Report([rig.completed(ids[:1])])) == [ids[2]]
         rig.fail(ids[1])
         assert rig.claim(9) == [ids[3]]
 
@@ -45,7 +45,7 @@ class LimitChecks:
         rig.complete(ids[0])
         rig.fail(ids[1])
         assert (rig.claim(9), rig.claim(3, **serial)) == ([], [])
-        rig.report(rig.streak([ids[2]]) if last == State.COMPLETED else rig.outcome(ids[2], last))
+        rig.report(rig.completed([ids[2]]) if last == State.COMPLETED else rig.outcome(ids[2], last))
         assert (rig.claim(9), rig.claim(9)) == ([ids[2 if last == State.PENDING else 6]], [])
 
     def test_each_job_of_a_serial_workers_batch_takes_a_slot(self, rig: Rig) -> None:

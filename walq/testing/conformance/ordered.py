@@ -48,7 +48,7 @@ class OrderedChecks:
         report = Report()
         for job_id in ids:
             assert (rig.claim(9, serial=serial, report=report), rig.claim(9, serial=serial)) == ([job_id], [])
-            report = Report([rig.streak([job_id])])
+            report = Report([rig.completed([job_id])])
 
     def test_ordered_groups_run_side_by_side(self, rig: Rig) -> None:
         places = [("p", "g"), ("p", "h"), ("q", "g")]

@@ -42,7 +42,7 @@ class ParentChecks:
         child = rig.add(after=tuple(parents), group="g", priority=9)
         for _ in range(4):
             assert rig.states(child) == ["blocked"]
-            rig.report(rig.streak(rig.claim(50)))
+            rig.report(rig.completed(rig.claim(50)))
         assert rig.drain() == [child]
 
     def test_a_freed_job_keeps_its_delay_and_its_whole_ttl(self, rig: Rig) -> None:
@@ -141,12 +141,12 @@ class ParentChecks:
         rig.add(after=(last,), after_any=True)
         assert (rig.storage.cancel(parents) if how == "cancel" else rig.storage.delete(parents, WAITING)) == 300
         assert _counts(rig) == {"cancelled": 3120 + 300 * (how == "cancel"), "pending": 1}
-        assert sum(tally.runs for tally in rig.storage.run_stats(0, 3600)) == _counts(rig)["cancelled"]
+        assert sum(stats.runs for stats in rig.storage.run_stats(0, 3600)) == _counts(rig)["cancelled"]
 
     def test_dependents_of_many_parents_are_each_freed_once(self, rig: Rig) -> None:
         *parents, last = rig.add_many(4)
         children = rig.add_many(_MANY, after=(*parents, last))
-        rig.report(rig.streak(rig.claim(3)))
+        rig.report(rig.completed(rig.claim(3)))
         rig.tick(0)
         assert {(child.state, child.open_parents) for child in rig.storage.get(children)} == {(State.BLOCKED, 1)}
         rig.complete(*rig.claim())

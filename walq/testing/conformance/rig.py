@@ -1,4 +1,4 @@
-"""A storage under test, with a clock that stands still and short ways to enqueue, claim and settle."""
+"""A storage under test, with a clock that stands still and short ways to enqueue, claim and record."""
 
 import json
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ...storage.records import (
 )
 
 START = 1_800_000_000.0
-"""On the hour, so that tally periods begin with the test."""
+"""On the hour, so that the periods of the run statistics begin with the test."""
 WORKER = 1
 TIMEOUT = 30.0
 TASKS = ("a", "b")
@@ -86,21 +86,21 @@ class Rig:
         return [claimed.id for claimed in self.ask(limit, **fields).jobs]
 
     def report(self, *ends: Outcome | CompletedJobs) -> dict[int, State]:
-        streaks = [end for end in ends if isinstance(end, CompletedJobs)]
+        completed = [end for end in ends if isinstance(end, CompletedJobs)]
         outcomes = [end for end in ends if isinstance(end, Outcome)]
-        return self.storage.record_and_claim(WORKER, Report(streaks, outcomes), None, TIMEOUT).settled
+        return self.storage.record_and_claim(WORKER, Report(completed, outcomes), None, TIMEOUT).recorded
 
     def outcome(self, job_id: int, state: State, **fields: Any) -> Outcome:
         """The end of an attempt that began and ended just now."""
         fields = {"started": self.clock.now, "finished": self.clock.now, "attempted": True} | fields
         return Outcome(job_id, self.tokens[job_id], state, **fields)
 
-    def streak(self, ids: Sequence[int], results: dict[int, str] | None = None) -> CompletedJobs:
+    def completed(self, ids: Sequence[int], results: dict[int, str] | None = None) -> CompletedJobs:
         first, now = self.get(ids[0]), self.clock.now
         return CompletedJobs(self.tokens[first.id], first.queue, first.task, now, now, list(ids), results or {})
 
     def complete(self, *ids: int) -> None:
-        self.report(*(self.streak([job_id]) for job_id in ids))
+        self.report(*(self.completed([job_id]) for job_id in ids))
 
     def fail(self, job_id: int, cause: str = "ValueError: no") -> None:
         self.report(self.outcome(job_id, State.FAILED, failure=Failure(self.clock.now, 1, "error", cause)))
@@ -130,7 +130,7 @@ class Rig:
             answer = self.ask(limit, **fields)
             if not (answer.jobs or answer.unfinished):
                 return order
-            ends = [self.streak([claimed.id]) for claimed in answer.jobs]
+            ends = [self.completed([claimed.id]) for claimed in answer.jobs]
             self.storage.record_and_claim(fields.get("worker", WORKER), Report(ends), None, TIMEOUT)
             order += [claimed.id for claimed in answer.jobs]
         raise AssertionError(f"there was no end after {_MOST_CLAIMS} claims")

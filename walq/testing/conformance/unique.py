@@ -38,7 +38,7 @@ class UniqueChecks:
         rig.report(rig.outcome(first, State.PENDING))
         held.append(is_held())
         rig.claim()
-        rig.report(rig.streak([first]) if end == State.COMPLETED else rig.outcome(first, end))
+        rig.report(rig.completed([first]) if end == State.COMPLETED else rig.outcome(first, end))
         held.append(is_held())
         rig.storage.delete([first], FINISHED)
         held.append(is_held())

@@ -20,7 +20,7 @@ def _record(rig: Rig, worker: int = WORKER) -> WorkerRecord:
 
 
 def _hears(listener: Listener) -> bool:
-    """The descriptor may first become readable for another bell's ring."""
+    """The descriptor may first become readable for another queue's notification."""
     deadline = time.monotonic() + TIMEOUT
     while (left := deadline - time.monotonic()) > 0 and select.select([listener], [], [], left)[0]:
         if listener.clear():
@@ -87,8 +87,8 @@ class WorkerChecks:
             rig.outcome(done, State.COMPLETED, result="1"),
             rig.outcome(crashed, State.FAILED, attempted=False, crashed=True),
         ]
-        settled = rig.storage.evict(2, None, outcomes, lost=True)
-        assert settled == {done: State.COMPLETED, crashed: State.FAILED, unstarted: State.PENDING}
+        recorded = rig.storage.evict(2, None, outcomes, lost=True)
+        assert recorded == {done: State.COMPLETED, crashed: State.FAILED, unstarted: State.PENDING}
         assert rig.states(*ids) == ["completed", "failed", "pending", "running"]
         assert [(r.attempts, r.crashes) for r in rig.storage.get(ids[:3])] == [(1, 0), (0, 1), (0, 0)]
         assert rig.storage.evict(2, None, outcomes, lost=True) == {}
@@ -171,15 +171,15 @@ class WorkerChecks:
         rig.fail(job_id)
         assert [(count.state, count.jobs) for count in rig.storage.counts()] == [(State.FAILED, 1)]
 
-    @pytest.mark.parametrize(("queues", "rung"), [([], "q"), (["q"], "q"), (["p", "q"], "q"), ([KEEPER], KEEPER)])
-    def test_a_ring_is_heard_until_it_is_cleared(self, rig: Rig, queues: list[str], rung: str) -> None:
+    @pytest.mark.parametrize(("queues", "notified"), [([], "q"), (["q"], "q"), (["p", "q"], "q"), ([KEEPER], KEEPER)])
+    def test_a_notification_is_heard_until_it_is_cleared(self, rig: Rig, queues: list[str], notified: str) -> None:
         with closing(rig.storage.listen(queues)) as listener:
             listener.clear()
-            rig.storage.notify(rung)
+            rig.storage.notify(notified)
             assert _hears(listener)
             assert not listener.clear()
 
-    def test_new_work_rings(self, rig: Rig) -> None:
+    def test_new_work_notifies(self, rig: Rig) -> None:
         with closing(rig.storage.listen(["q"])) as worker, closing(rig.storage.listen([KEEPER])) as keeper:
             time.sleep(QUIET)
             worker.clear(), keeper.clear()
@@ -187,7 +187,7 @@ class WorkerChecks:
             assert _hears(keeper)
             rig.tick(5)
             assert _hears(worker)
-            time.sleep(QUIET)  # Within it, a remote storage may leave the ring out.
+            time.sleep(QUIET)  # Within it, a remote storage may leave the notification out.
             rig.add(queue="q")
             assert _hears(worker)
 

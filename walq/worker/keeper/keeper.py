@@ -56,8 +56,8 @@ class Keeper:
         self._wake, self._tell = wake, tell
         self._listener = QueueListener(storage, (KEEPER,), waker)
         self._taken_back: dict[int, set[tuple[int, int]]] = {}
-        self._quiet_since = self._looked = self._poked = self._cancels_read = 0.0
-        self._rung, self._unannounced, self._written = True, False, False
+        self._quiet_since = self._looked = self._woke_at = self._cancels_read = 0.0
+        self._notified, self._unannounced, self._written = True, False, False
         self._next_change = _NEVER
         self._epoch = -_NEVER
         self._known: set[int] = set()
@@ -100,7 +100,7 @@ class Keeper:
 
     def _step(self) -> float:
         for slot in self._dead():
-            self._attempt(f"settling the jobs of dead worker {slot.pid}", partial(self._settle, slot))
+            self._attempt(f"recording the jobs of dead worker {slot.pid}", partial(self._record_dead, slot))
         self._attempt("handing back jobs", self._take_back)
         if not (ready := {slot.worker for slot in self._board.ready()}) <= self._known:
             self._due[self.tend_leases] = 0.0  # So that others learn at once who answers for the new worker.
@@ -115,10 +115,10 @@ class Keeper:
         return min(min(self._due.values()) - clock(), _DOZE if self._board.dozing else _WATCH)
 
     def _wait(self, seconds: float) -> None:
-        if self._rung:  # A look is planned already, so more rings would only cost wake-ups.
+        if self._notified:  # A look is planned already, so more notifications would only cost wake-ups.
             self._waker.sleep(min(seconds, _WATCH))
         elif self._listener.wait(seconds):
-            self._rung = True
+            self._notified = True
             self._due[self._look] = min(self._due[self._look], self._looked + _WATCH)
 
     def _attempt(self, what: str, duty: Callable[[], float | None]) -> float | None:
@@ -135,14 +135,14 @@ class Keeper:
     def _dead(self) -> list[Slot]:
         return [slot for slot in self._board.slots if slot.phase == Phase.DEAD]
 
-    def _settle(self, slot: Slot) -> None:
-        recovery.settle_dead(self._storage, slot, self._config.kill_grace)
+    def _record_dead(self, slot: Slot) -> None:
+        recovery.record_dead(self._storage, slot, self._config.kill_grace)
         slot.phase = Phase.EMPTY
         self._tell()
 
-    def settle_dead(self) -> None:
+    def record_dead(self) -> None:
         for slot in self._dead():
-            self._settle(slot)
+            self._record_dead(slot)
 
     def _take_back(self) -> None:
         """Where one job of a batch runs long, commit those before it and hand back those after it."""
@@ -165,22 +165,22 @@ class Keeper:
 
     def _look(self) -> float:
         """Act on what others have written, announced or not, and on what has fallen due."""
-        storage, rung = self._storage, self._rung
-        self._looked, self._rung = clock(), False
+        storage, notified = self._storage, self._notified
+        self._looked, self._notified = clock(), False
         changed = storage.changed()
         if (epoch := storage.now() - clock()) < self._epoch - CLOCK_SLACK:
             log.warning("the clock was set back", seconds=round(self._epoch - epoch))
             self._due[self._follow_clock] = self._due[self._compact] = 0.0  # Or every rate would stay spent.
         self._epoch = epoch
-        if changed or rung or storage.now() >= self._next_change:
+        if changed or notified or storage.now() >= self._next_change:
             self._next_change = 0.0  # Should any of this fail, the next look does it again.
             if self._troubles.attempt("releasing due jobs", self._advance) is None:
                 self._next_change = storage.now() + self._troubles.pause
         self._unannounced |= changed
-        if self._unannounced and clock() >= self._poked + _DOZE:
-            self._poked, self._unannounced = clock(), False
+        if self._unannounced and clock() >= self._woke_at + _DOZE:
+            self._woke_at, self._unannounced = clock(), False
             self._wake_idle()
-        self._written |= changed or rung
+        self._written |= changed or notified
         if clock() >= self._cancels_read + (_DOZE / 2 if self._written else _CANCELS):
             self._cancels_read = clock()
             self._pass_on_cancels()

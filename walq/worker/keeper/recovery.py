@@ -53,7 +53,7 @@ def _evict(storage: Storage, worker: int, beat: int | None, outcomes: Sequence[O
         return storage.evict(worker, None, [], lost) is not None
 
 
-def settle_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
+def record_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     """Exactly, from its slot: finished jobs complete, the guilty job is charged, and the rest go back."""
     cells, results = slot.snapshot()
     now, catalog = storage.now(), _Catalog(storage)

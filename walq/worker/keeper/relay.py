@@ -1,6 +1,6 @@
 """For a remote database, one listener in the keeper wakes the tree's workers.
 
-A ring from a server reaches every listener, so a listener in each worker would cost a connection each, and send
+A notification from a server reaches every listener, so a listener in each worker would cost a connection each, and send
 them all after one job.
 """
 
@@ -13,7 +13,7 @@ from ..scoreboard import Board, Slot, clock
 from ..waiting import QueueListener, Waker
 
 _ECHOES = (1.5 * QUIET, 6 * QUIET)
-"""When to look again after a ring, for jobs whose producer kept quiet."""
+"""When to look again after a notification, for jobs whose producer kept quiet."""
 
 
 class Relay:

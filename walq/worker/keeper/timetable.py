@@ -15,7 +15,7 @@ from .. import late_options
 from ..scoreboard import clock
 from ..troubles import Troubles
 
-_FIRING = 0.05
+_FIRE_FOR = 0.05
 """How long one look may fire schedules, since the keeper has leases to renew too."""
 _REREAD = 60.0
 _REPEATED = 3600.0
@@ -40,7 +40,7 @@ class Timetable:
         storage, attempt = self._storage, self._attempt
         times = [attempt("placing jobs", lambda: AT_ONCE if late_options.apply(storage) else None)]
         times.append(AT_ONCE if self._to_fire else attempt("reading the schedules", self._read))
-        until = clock() + _FIRING
+        until = clock() + _FIRE_FOR
         for records, step in ((self._to_fire, _fire), (self._to_check, _bring_back)):
             while records and clock() < until:
                 record = records.popleft()

@@ -184,7 +184,7 @@ class Claims:
         failures, self._failures, self._cells, self._streaks, self.report = self._failures, [], [], {}, Report()
         for run in failures:
             assert run.outcome is not None
-            announce(run.outcome, result.settled.get(run.id), run.task, run.queue)
+            announce(run.outcome, result.recorded.get(run.id), run.task, run.queue)
         if result.error:
             self._failed(result.error, request)
             return None

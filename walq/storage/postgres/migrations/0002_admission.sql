@@ -111,14 +111,15 @@ END
 $$;
 CREATE TRIGGER walq_resumed AFTER DELETE ON walq_pauses FOR EACH ROW EXECUTE FUNCTION walq_resumed();
 
-CREATE TABLE walq_tally_log (id bigserial PRIMARY KEY, tallies text NOT NULL)
+CREATE TABLE walq_run_log (id bigserial PRIMARY KEY, runs text NOT NULL)
     WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0);
-ALTER TABLE walq_tally_log ALTER tallies SET STORAGE EXTERNAL;
-WITH sharded AS (DELETE FROM walq_tallies RETURNING *)
-INSERT INTO walq_tallies SELECT at, queue, task, outcome, bucket, -1, sum(runs), sum(ran), sum(waited)
+ALTER TABLE walq_run_log ALTER runs SET STORAGE EXTERNAL;
+ALTER TABLE walq_tallies RENAME TO walq_run_stats;
+WITH sharded AS (DELETE FROM walq_run_stats RETURNING *)
+INSERT INTO walq_run_stats SELECT at, queue, task, outcome, bucket, -1, sum(runs), sum(ran), sum(waited)
 FROM sharded GROUP BY 1, 2, 3, 4, 5;
-ALTER TABLE walq_tallies DROP COLUMN shard;
-ALTER TABLE walq_tallies ADD PRIMARY KEY (at, queue, task, outcome, bucket);
+ALTER TABLE walq_run_stats DROP COLUMN shard;
+ALTER TABLE walq_run_stats ADD PRIMARY KEY (at, queue, task, outcome, bucket);
 
 -- A queue's statistics are always out of date, so each statement below is in a form that has one plan under the
 -- settings of walq's transactions: LATERAL with a LIMIT or OFFSET fixes the order of a join, and || '' or + 0 keeps
@@ -135,7 +136,7 @@ $$;
 -- A statement locks its tables before it can set anything, so only in a function can a lone one limit that wait.
 CREATE FUNCTION walq_enqueue(
     state text, queue text, task text, priority integer, due float8, enqueued_at float8, ttl float8,
-    group_limit integer, args text, meta text, park bigint, bell text, lazy boolean, OUT job bigint
+    group_limit integer, args text, meta text, park bigint, to_notify text, lazy boolean, OUT job bigint
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 BEGIN
     INSERT INTO walq_jobs (state, queue, task, priority, due, enqueued_at, ttl, group_limit, args, meta, park)
@@ -143,8 +144,8 @@ BEGIN
     IF park <> 0 THEN
         INSERT INTO walq_admissions VALUES (queue, '', park, task, '', priority, job, 1);
     END IF;
-    IF bell IS NOT NULL THEN
-        PERFORM pg_notify('walq', bell);
+    IF to_notify IS NOT NULL THEN
+        PERFORM pg_notify('walq', to_notify);
     END IF;
     IF lazy THEN
         PERFORM set_config('synchronous_commit', 'off', true);
@@ -152,9 +153,9 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION walq_log_tallies(given text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION walq_log_runs(given text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO walq_tally_log (tallies) VALUES (given);
+    INSERT INTO walq_run_log (runs) VALUES (given);
 END
 $$;
 
@@ -636,7 +637,7 @@ BEGIN
             ((scan->>'jobs')::integer - 1) / cardinality(queues) + 1, scan, skipped);
     END LOOP;
     IF cardinality(queues) > 0 THEN
-        -- The worker's row stays locked until the claim has committed or failed. See `settle`.
+        -- The worker's row stays locked until the claim has committed or failed. See `outcomes.unseen`.
         UPDATE walq_workers SET beat = beat + 1, seen_at = now WHERE id = (scan->>'worker')::bigint;
         evicted := NOT FOUND;
     END IF;

@@ -98,10 +98,8 @@ CREATE INDEX walq_parks_closed ON walq_parks (opens_at) WHERE opens_at > 0;
 CREATE INDEX walq_parks_closed_in ON walq_parks (queue, opens_at) WHERE opens_at > 0;
 
 -- See walq/storage/sql/run_stats.py.
-CREATE TABLE walq_tally_log (id INTEGER PRIMARY KEY, tallies TEXT NOT NULL);
-CREATE TABLE walq_sharded AS SELECT * FROM walq_tallies;
-DROP TABLE walq_tallies;
-CREATE TABLE walq_tallies (
+CREATE TABLE walq_run_log (id INTEGER PRIMARY KEY, runs TEXT NOT NULL);
+CREATE TABLE walq_run_stats (
     at INTEGER NOT NULL,
     queue TEXT NOT NULL,
     task TEXT NOT NULL,
@@ -112,6 +110,6 @@ CREATE TABLE walq_tallies (
     waited REAL NOT NULL,
     PRIMARY KEY (at, queue, task, outcome, bucket)
 ) WITHOUT ROWID;
-INSERT INTO walq_tallies
-SELECT at, queue, task, outcome, bucket, sum(runs), sum(ran), sum(waited) FROM walq_sharded GROUP BY 1, 2, 3, 4, 5;
-DROP TABLE walq_sharded;
+INSERT INTO walq_run_stats
+SELECT at, queue, task, outcome, bucket, sum(runs), sum(ran), sum(waited) FROM walq_tallies GROUP BY 1, 2, 3, 4, 5;
+DROP TABLE walq_tallies;
