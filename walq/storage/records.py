@@ -199,7 +199,10 @@ class CompletedJobs(Struct, gc=False):
 
 
 class Outcome(Struct, frozen=True):
-    """Any end of a claim. With `started` None the job never ran, and goes back as it was."""
+    """Any end of a claim. With `started` None the job never ran, and goes back as it was.
+
+    Only a completed job keeps its `result`. Workers report those jobs as CompletedJobs, which saves reading them.
+    """
 
     id: int
     token: int

@@ -1,14 +1,14 @@
 """Failures and expiries that no worker saw. Each is kept until one worker takes it, to tell the application."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
-from ..records import Notice, Outcome, State
+from ..records import Notice, State
 from .database import Session
+from .reading import LATEST_ERROR
 
 _PAGE = 500
 _RESERVED = 60.0
 """How long a notice waits for a worker that has its task's code, and so the listeners that go with it."""
-_LAST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
 
 
 def add(session: Session, ids: Sequence[int], now: float) -> None:
@@ -16,16 +16,12 @@ def add(session: Session, ids: Sequence[int], now: float) -> None:
     if ids:
         session.run(
             f"""INSERT INTO walq_notices (at, job, task, queue, state, attempt, cause, delay)
-            SELECT :now, id, task, queue, state, coalesce((SELECT e.attempt {_LAST_ERROR}), 0),
-                coalesce((SELECT e.cause {_LAST_ERROR}), ''), greatest(due - :now, 0)
+            SELECT :now, id, task, queue, state, coalesce((SELECT e.attempt {LATEST_ERROR}), 0),
+                coalesce((SELECT e.cause {LATEST_ERROR}), ''), greatest(due - :now, 0)
             FROM walq_jobs AS j WHERE id IN :ids ORDER BY id""",
             ids=ids,
             now=now,
         )
-
-
-def add_failures(session: Session, outcomes: Sequence[Outcome], recorded: Container[int], now: float) -> None:
-    add(session, [outcome.id for outcome in outcomes if outcome.failure and outcome.id in recorded], now)
 
 
 def exist(session: Session) -> bool:

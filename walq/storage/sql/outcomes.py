@@ -1,9 +1,12 @@
-"""Recording how claims ended. Every write here is fenced: it needs the job's current token."""
+"""Recording how claims ended. Every write here is fenced: it needs the job's current token.
+
+A job completes only in `complete_and_read`, however its success became known.
+"""
 
 from collections.abc import Sequence
 
 from ..records import FINISHED, CompletedJobs, Failure, Outcome, State
-from . import admission, rates
+from . import admission, notices, rates
 from .candidates import Completion, Found, Scan
 from .database import Session
 from .inserting import LARGE
@@ -12,14 +15,10 @@ from .transitions import TAKE_KEY, now_waiting, tell_dependents
 
 RUNNING = "walq_jobs INDEXED BY walq_others WHERE state <> 'pending' AND state = 'running'"
 
+_ENDED_BADLY = (State.FAILED, State.CANCELLED, State.EXPIRED)
 _NEVER_RAN = (State.PENDING, State.CANCELLED, State.EXPIRED)
 _KEY_GIVEN_UP = 2
 """The `unique_held` of a job that gave up its "waiting" key for the claim that it is under."""
-_GROW = "size = nullif(coalesce(size, 0) + ?, 0)"
-
-
-def _large(result: str | None) -> int:
-    return len(result) if result and len(result) > LARGE else 0
 
 
 def unseen(session: Session, worker: int, tokens: Sequence[int]) -> list[Outcome]:
@@ -32,12 +31,18 @@ def unseen(session: Session, worker: int, tokens: Sequence[int]) -> list[Outcome
     return [Outcome(job_id, token, State.PENDING) for job_id, token in rows]
 
 
-def record(session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter) -> dict[int, State]:
+def record(
+    session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter, with_notices: bool
+) -> dict[int, State]:
     """Returns the state reached by each outcome whose token was good."""
     if not outcomes:
         return {}
-    recorded = _record(session, outcomes, now, counter)
-    tell_dependents(session, [job for job, state in recorded.items() if state in FINISHED], now, counter)
+    recorded, completed = _record_unless_completed(session, outcomes, now, counter)
+    if completed:
+        complete_and_read(session, completed, None, now, counter)
+    tell_dependents(session, [job for job, state in recorded.items() if state in _ENDED_BADLY], now, counter)
+    if with_notices:
+        notices.add(session, [o.id for o in outcomes if o.failure and o.id in recorded], now)
     if unstarted := [(o.id, o.token) for o in outcomes if o.started is None and recorded.get(o.id) in _NEVER_RAN]:
         rates.refund(session, unstarted)
     return recorded
@@ -68,7 +73,7 @@ def _completion(session: Session, completed: Sequence[CompletedJobs]) -> Complet
     results = {job: result for jobs in completed if jobs.results for job, result in jobs.results.items()}
     if large := [job for job, result in results.items() if len(result) > LARGE]:
         session.many(
-            f"UPDATE walq_jobs SET result = ?, {_GROW} WHERE id = ? AND token = ?",
+            "UPDATE walq_jobs SET result = ?, size = coalesce(size, 0) + ? WHERE id = ? AND token = ?",
             [(result := results.pop(job), len(result), job, first.token) for job in large],
         )
     return Completion(
@@ -104,7 +109,10 @@ def _label(outcome: Outcome, state: State) -> str:
     return "crashed" if outcome.crashed else "retried" if outcome.attempted else "snoozed" if outcome.due else ""
 
 
-def _record(session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter) -> dict[int, State]:
+def _record_unless_completed(
+    session: Session, outcomes: Sequence[Outcome], now: float, counter: RunCounter
+) -> tuple[dict[int, State], list[CompletedJobs]]:
+    """Returns the state that each job reaches, and the jobs that are left to complete."""
     held = {
         (job_id, token): rest
         for job_id, token, *rest in session.rows(
@@ -113,37 +121,40 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, counter: 
             ids=[outcome.id for outcome in outcomes],
         )
     }
-    recorded, updates, errors, waiting, grouped, unkeyed = {}, [], [], [], [], []
+    recorded, completed, updates, errors, waiting, grouped, unkeyed = {}, [], [], [], [], [], []
     for o in outcomes:
         if (o.id, o.token) not in held:
             continue
         queue, task, due, cancel, committed, group, key = held.pop((o.id, o.token))
-        state = State.COMPLETED if committed else o.state
-        if cancel and state != State.COMPLETED:
-            state = State.CANCELLED
-        finished = (o.finished or now) if state in FINISHED else None
-        new_due = None if finished else o.due
-        attempted = int(o.attempted or state == State.COMPLETED)
+        started, ended = o.started or now, o.finished or now
+        if o.failure:
+            errors.append((o.id, o.failure))
+        if group:
+            session.to_notify.add(queue)
+        if committed or o.state == State.COMPLETED:
+            recorded[o.id], results = State.COMPLETED, {} if o.result is None else {o.id: o.result}
+            times = (ended - started, started - due)
+            completed.append(CompletedJobs(o.token, queue, task, started, ended, [o.id], results, *times))
+            if o.crashed:  # After its transaction had committed.
+                session.run("UPDATE walq_jobs SET crashes = crashes + 1 WHERE id = :id", id=o.id)
+            continue
+        state = recorded[o.id] = State.CANCELLED if cancel else o.state
+        finished, new_due = (ended, None) if state in FINISHED else (None, o.due)
         suspect = None if o.suspect is None else int(o.suspect)
-        counts = (attempted, int(o.crashed), suspect, int(finished is None), int(o.started is None))
-        updates.append((state.value, o.started, finished, new_due, new_due, o.result, _large(o.result), *counts, o.id))
-        recorded[o.id] = state
-        if failure := o.failure:
-            errors.append((o.id, failure))
+        counts = (int(o.attempted), int(o.crashed), suspect, int(finished is None), int(o.started is None))
+        updates.append((state.value, o.started, finished, new_due, new_due, *counts, o.id))
         if finished is None:
             waiting.append((o.id, state, queue))
         if group:
             grouped.append(o.id)
-            session.to_notify.add(queue)
         if key == _KEY_GIVEN_UP and finished is None and o.started is None:
             unkeyed.append((o.id,))
         if label := _label(o, state):
-            started = o.started or now
-            counter.add(queue, task, label, 1, (o.finished or now) - started, started - due)
+            counter.add(queue, task, label, 1, ended - started, started - due)
     session.many(
-        f"""UPDATE walq_jobs SET state = ?, token = NULL, slot = NULL, cancel = 0, started_at = ?, finished_at = ?,
+        """UPDATE walq_jobs SET state = ?, token = NULL, slot = NULL, cancel = 0, started_at = ?, finished_at = ?,
             scheduled_for = CASE WHEN ? <> due THEN coalesce(scheduled_for, due) ELSE scheduled_for END,
-            due = coalesce(?, due), result = ?, {_GROW}, attempts = attempts + ?, crashes = crashes + ?,
+            due = coalesce(?, due), attempts = attempts + ?, crashes = crashes + ?,
             suspect = coalesce(?, suspect),
             unique_held = CASE WHEN ? = 1 OR unique_while = 'kept' THEN unique_held & 1 ELSE 0 END,
             ttl = CASE WHEN ? = 1 THEN ttl END
@@ -155,4 +166,4 @@ def _record(session: Session, outcomes: Sequence[Outcome], now: float, counter: 
     now_waiting(session, waiting)
     if grouped:
         admission.wake_groups(session, admission.held_up_by(session, grouped, ran=True))
-    return recorded
+    return recorded, completed

@@ -10,7 +10,7 @@ from .database import Session
 
 _FEW = 20_000
 _LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
-_LATEST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
+LATEST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
 _DIGITS, _HEX_LETTERS, _UUID_LIKE = "0123456789", "abcdef", "%-____-____-____-%"
 
 
@@ -87,7 +87,7 @@ def find(session: Session, selection: Selection, after: int | None, limit: int, 
         "j.queue = :queue": selection.queue,
         "j.task = :task": selection.task,
         "j.group_name = :group": selection.group,
-        f"(SELECT {_SHAPE} {_LATEST_ERROR}) = :shape": selection.cause,
+        f"(SELECT {_SHAPE} {LATEST_ERROR}) = :shape": selection.cause,
     }
     conditions = "".join(f" AND {test}" for test, value in tests.items() if value is not None)
     wanted = set(selection.states or State)
@@ -175,7 +175,7 @@ def causes(session: Session, limit: int) -> list[tuple[str, str, int]]:
     """One cause stands for all of its shape. Equal ones are counted first, so that each is shaped once."""
     return session.rows(
         f"""SELECT task, min(cause), CAST(sum(jobs) AS BIGINT) FROM (
-            SELECT task, coalesce((SELECT e.cause {_LATEST_ERROR}), '') AS cause, count(*) AS jobs
+            SELECT task, coalesce((SELECT e.cause {LATEST_ERROR}), '') AS cause, count(*) AS jobs
             FROM {in_state(State.FAILED)} GROUP BY 1, 2
         ) AS e GROUP BY task, {_SHAPE} ORDER BY 3 DESC, 1, 2 LIMIT :limit""",
         uuid=_UUID_LIKE,

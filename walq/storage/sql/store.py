@@ -242,9 +242,7 @@ class SqlStorage:
                     unseen = outcomes.unseen(session, worker, report.abandoned) if report.abandoned else []
                     if report.completed and not scan:  # Before a refund, after which no lock may be awaited.
                         outcomes.complete_and_read(session, report.completed, None, now, ended)
-                    recorded = outcomes.record(session, [*report.outcomes, *unseen], now, ended)
-                    if report.unseen:
-                        notices.add_failures(session, report.outcomes, recorded, now)
+                    recorded = outcomes.record(session, [*report.outcomes, *unseen], now, ended, report.unseen)
                     found = outcomes.complete_and_read(session, report.completed, scan, now, ended) if scan else None
                     ended.write(session)
                     if claim and scan and found:

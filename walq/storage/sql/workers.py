@@ -7,7 +7,7 @@ import msgspec
 
 from ..protocol import CLOCK_STEP, KEEPER
 from ..records import Held, Outcome, State, WorkerInfo, WorkerRecord
-from . import notices, parking
+from . import parking
 from .database import Session
 from .outcomes import RUNNING, record
 from .run_stats import RunCounter
@@ -80,8 +80,7 @@ def evict(
     claims = session.rows(f"SELECT id, token FROM {RUNNING} AND worker = :worker", worker=worker)
     rest = [Outcome(job, token, State.PENDING) for job, token in claims if (job, token) not in known]
     ended = RunCounter(now)
-    recorded = record(session, [*outcomes, *rest], now, ended)
-    notices.add_failures(session, outcomes, recorded, now)
+    recorded = record(session, [*outcomes, *rest], now, ended, with_notices=True)
     if lost and found:
         ended.add("", "", "worker_lost")
     ended.write(session)
