@@ -7,6 +7,7 @@ import pytest
 
 from walq import storage
 from walq.testing import StorageConformance
+from walq.testing.conformance.rig import job
 from walq.testing.conformance.workers import _hears
 
 
@@ -29,7 +30,7 @@ def test_importing_walq_testing_needs_no_pytest():
 
 def test_the_suite_hears_a_notification_that_follows_another_queues(postgres_url):
     with closing(storage.open_storage(postgres_url)) as queue, closing(queue.listen(["q"])) as listener:
-        queue.notify(storage.KEEPER)
+        queue.insert([job(queue="other")])
         clear = listener.clear
-        listener.clear = lambda: clear() or queue.notify("q")
+        listener.clear = lambda: clear() or not queue.insert([job(queue="q")]).ids
         assert _hears(listener)

@@ -109,3 +109,29 @@ def test_a_subclass_sees_the_jobs_on_a_callers_connection(database):
     with walq.Client(Counting(database, seen := [])) as client, closing(drivers.connect(database)) as connection:
         walq.ref("jobs.quick").using(client=client, connection=connection).enqueue(n=1)
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "cure"),
+    [
+        ("exchange", lambda self, worker, report, request, patience: None, "`exchange`.*`record_and_claim`"),
+        ("tallies", lambda self, since, step: [], "`tallies`.*`run_stats`"),
+        ("ring", lambda self, queue: None, "`ring`.*`listen`"),
+        ("cancelling", lambda self: [], r"cancelling must now take \(self, ids\)"),
+        ("heartbeat", lambda self, workers, keeper_pid, patience: None, "heartbeat must now take .*trouble"),
+    ],
+)
+def test_an_override_from_version_1_is_refused_as_its_class_is_defined(name, method, cure):
+    with pytest.raises(TypeError, match=f"Old.*{cure}"):
+        type("Old", (SqlStorage,), {name: method})
+    with pytest.raises(TypeError, match=f"Old.*{cure}"):
+        type("Old", (type("Mixin", (), {name: method}), SqlStorage), {})
+
+
+def test_an_override_that_passes_any_arguments_on_is_accepted():
+    class Passing(SqlStorage):
+        def cancelling(self, *arguments):
+            return super().cancelling(*arguments)
+
+    with closing(Passing(open_storage(":memory:").database)) as storage:
+        assert storage.cancelling([1]) == []

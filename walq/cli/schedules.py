@@ -7,7 +7,7 @@ import typer
 from ..errors import Conflict, InvalidOption
 from ..inspect.health import next_by_rule
 from ..options import fields
-from ..storage import KEEPER, Storage
+from ..storage import Storage
 from .common import Json, open_client
 from .output import console, moment, print_json, relative, say, table
 
@@ -18,7 +18,6 @@ def _reset(storage: Storage, name: str) -> None:
         raise InvalidOption(f"there is no schedule {name!r}; {fields.suggest(name, records)}")
     if storage.fire(records[name], next_by_rule(records[name], storage.now()), [], 0) is None:
         raise Conflict(f"the schedule {name!r} has just fired or changed; look again")
-    storage.notify(KEEPER)
 
 
 def schedules(

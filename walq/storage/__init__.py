@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from ..errors import ConfigError
-from .protocol import KEEPER, Listener, Settings, Storage
+from .protocol import KEEPER, KeeperStorage, Listener, Settings, Storage, WorkerStorage
 
-__all__ = ["KEEPER", "Listener", "Settings", "Storage", "open_storage"]
+__all__ = ["KEEPER", "KeeperStorage", "Listener", "Settings", "Storage", "WorkerStorage", "open_storage"]
 
 _NEAR_MISS = r"\bpostgres(ql)?(\+\w+)?:|:[^/\s]*@|(^|[\s/])(password|dbname|host)\s*="
 
@@ -24,13 +24,15 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
         # Taken for a path, a near miss would show its password in messages.
         if re.search(_NEAR_MISS, location, re.IGNORECASE):
             raise ConfigError("this looks like a PostgreSQL address; write postgresql://user:password@host/database")
-        from .sqlite import open_sqlite
+        from .sql.store import SqlStorage
+        from .sqlite.database import SqliteDatabase
 
-        return open_sqlite(location, settings)
+        return SqlStorage(SqliteDatabase(location, settings))
     if scheme in ("postgresql", "postgres"):
-        from .postgres import open_postgres
+        from .postgres.database import PostgresDatabase
+        from .sql.store import SqlStorage
 
-        return open_postgres(location, settings)
+        return SqlStorage(PostgresDatabase(location, settings))
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="walq.storage", name=scheme):
@@ -44,8 +46,8 @@ def open_storage(location: str, settings: Settings | None = None) -> Storage:
 def storage_behind(connection: object, settings: Settings) -> Storage:
     """The storage in the database that a caller's connection is open on."""
     if any(kind.__module__.startswith("psycopg") for kind in type(connection).__mro__):
-        from .postgres import locate
+        from .postgres.borrowed import locate
     else:
-        from .sqlite import locate
+        from .sqlite.borrowed import locate
 
     return open_storage(locate(connection), settings)

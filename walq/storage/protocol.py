@@ -1,4 +1,4 @@
-"""The Storage protocol: whole operations, each atomic, with no policy in them.
+"""The Storage protocol, in parts by who calls them: whole operations, each atomic, with no policy in them.
 
 `walq.testing.StorageConformance` checks an implementation. Every method may raise StorageError, is safe to
 call from any thread, and works in a forked child. Unless it says otherwise, a write is durable on return.
@@ -117,8 +117,7 @@ class Listener(Protocol):
     def close(self) -> None: ...
 
 
-@runtime_checkable
-class Storage(Protocol):
+class BaseStorage(Protocol):
     location: str
     """Where the queue is, for messages: never with a password."""
     remote: bool
@@ -131,15 +130,40 @@ class Storage(Protocol):
 
     def close(self) -> None: ...
 
+    def get(self, ids: Sequence[int]) -> list[JobRecord]:
+        """Those of the jobs that exist, by rising id."""
+
+    def catalog(self) -> dict[str, str]: ...
+
+    def workers(self) -> list[WorkerRecord]: ...
+
+    def held(self, worker: int) -> list[Held]: ...
+
+
+class ScheduleStorage(BaseStorage, Protocol):
+    def schedules(self) -> list[ScheduleRecord]: ...
+
+    def due_schedules(self, after: float) -> tuple[list[ScheduleRecord], float | None]:
+        """Those that fell due after a time, earliest first, and the earliest next time that is still to come."""
+
+    def save_schedule(self, schedule: ScheduleRecord, boot: float) -> None:
+        """Add or change a schedule unless a later boot has. An unchanged rule keeps its next time."""
+
+    def delete_schedule(self, name: str) -> bool: ...
+
+    def fire(self, seen: ScheduleRecord, next_at: float, jobs: Sequence[NewJob], skipped: int) -> Inserted | None:
+        """Insert the jobs and advance the schedule together, or return None if it is no longer as seen.
+
+        Moving a schedule to an earlier time notifies the keepers.
+        """
+
+
+class ProducerStorage(BaseStorage, Protocol):
     def on(self, connection: Any) -> "Storage":
         """This storage, working inside the caller's own connection and never committing it."""
 
     def same_queue(self, other: "Storage") -> bool:
         """Whether the two hold one queue, by whatever addresses they reach it."""
-
-    def backup(self, path: str) -> None: ...
-
-    # Producers and operators
 
     def insert(self, jobs: Sequence[NewJob]) -> Inserted:
         """Store all of the jobs or none. Raises InvalidOption for an unknown parent.
@@ -156,9 +180,8 @@ class Storage(Protocol):
     def drop_receipts(self, receipts: Sequence[str]) -> None:
         """For receipts that can never be presented again. Need not be durable."""
 
-    def get(self, ids: Sequence[int]) -> list[JobRecord]:
-        """Those of the jobs that exist, by rising id."""
 
+class OperatorStorage(ScheduleStorage, Protocol):
     def find(self, selection: Selection, after: int | None, limit: int, newest_first: bool = False) -> list[int]:
         """The next ids after `after`. There may be fewer than `limit`; none means the end."""
 
@@ -205,15 +228,18 @@ class Storage(Protocol):
     def run_stats(self, since: float, step: int) -> list[RunStats]:
         """Ended runs, summed over periods of `step` seconds. Deleting jobs never lowers them."""
 
-    # Workers
+    def breaches(self, limit: int) -> list[Breach]:
+        """Check the bookkeeping against the jobs, changing nothing. A sound queue has none, however busy it is."""
 
+    def backup(self, path: str) -> None: ...
+
+
+class WorkerStorage(ScheduleStorage, Protocol):
     def register(self, worker: WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
         """Begin a lease, and publish task definitions unless a later boot has."""
 
     def update_worker(self, worker: WorkerInfo) -> None:
         """Change what is known of a registered worker."""
-
-    def catalog(self) -> dict[str, str]: ...
 
     def unplaced(self) -> list[tuple[JobRecord, str]]:
         """The oldest few provisional jobs whose task has been published since, each with its definition."""
@@ -249,29 +275,22 @@ class Storage(Protocol):
         For a minute, those of a published task are only for a caller that has it among its `tasks`.
         """
 
-    def notify(self, queue: str) -> None:
-        """Wake one idle worker of the queue."""
-
     def listen(self, queues: Sequence[str]) -> Listener:
-        """Receive the notifications for these queues; none means all but KEEPER."""
+        """Be notified by the writes that give these queues work. No queues means all but KEEPER."""
 
-    # Keepers
 
+class KeeperStorage(WorkerStorage, Protocol):
     def changed(self) -> bool:
         """Whether anyone else may have written since the last call. Cheap, and never a write."""
 
     def heartbeat(self, ids: Sequence[int], keeper_pid: int, lock_timeout: float, trouble: str = "") -> None:
         """Renew these leases, and store with each what keeps failing in its tree."""
 
-    def workers(self) -> list[WorkerRecord]: ...
-
-    def held(self, worker: int) -> list[Held]: ...
-
     def beats(self) -> dict[int, tuple[int, float, int]]:
         """The `beat`, `seen_at` and `keeper_pid` of each worker, by id, without the cost of reading its info."""
 
-    def cancelling(self, ids: Sequence[int] | None = None) -> list[tuple[int, int]]:
-        """The id and token of each running job that is marked as cancelled, among these or among all."""
+    def cancelling(self, ids: Sequence[int]) -> list[tuple[int, int]]:
+        """The id and token of each of these jobs that is running and marked as cancelled."""
 
     def evict(self, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> dict[int, State] | None:
         """End a lease: record the outcomes and hand back all else that the worker holds.
@@ -289,24 +308,13 @@ class Storage(Protocol):
     def prune(self, state: State, age: float | None, count: int | None) -> bool:
         """Delete a few jobs beyond the age, or the count per queue. Returns whether there may be more."""
 
-    def breaches(self, limit: int) -> list[Breach]:
-        """Check the bookkeeping against the jobs, changing nothing. A sound queue has none, however busy it is."""
-
     def mend(self) -> tuple[list[Breach], bool]:
         """Check the next small part of it. Returns the breaches mended, and whether this sweep has more parts."""
 
     def compact(self) -> None:
         """Drop or merge bookkeeping that has grown old, and bring back starts that the clock has left in the future."""
 
-    def schedules(self) -> list[ScheduleRecord]: ...
 
-    def due_schedules(self, after: float) -> tuple[list[ScheduleRecord], float | None]:
-        """Those that fell due after a time, earliest first, and the earliest next time that is still to come."""
-
-    def save_schedule(self, schedule: ScheduleRecord, boot: float) -> None:
-        """Add or change a schedule unless a later boot has. An unchanged rule keeps its next time."""
-
-    def delete_schedule(self, name: str) -> bool: ...
-
-    def fire(self, seen: ScheduleRecord, next_at: float, jobs: Sequence[NewJob], skipped: int) -> Inserted | None:
-        """Insert the jobs and advance the schedule together, or return None if it is no longer as seen."""
+@runtime_checkable
+class Storage(ProducerStorage, OperatorStorage, KeeperStorage, Protocol):
+    """All that an adapter implements."""

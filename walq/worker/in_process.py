@@ -186,7 +186,7 @@ class Worker:
 
         def release_due() -> None:
             now = storage.now()
-            while (due := timetable.advance(storage)) is not None and due <= now:
+            while (due := timetable.Timetable(storage).advance()) is not None and due <= now:
                 pass
 
         engine.draining, engine.when_idle = True, finished

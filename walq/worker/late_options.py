@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from ..definitions.definition import Definition
 from ..definitions.factory import JobFactory
-from ..storage import Storage
+from ..storage import WorkerStorage
 from ..storage.records import JobRecord, NewJob
 from ..storage.refusals import write_apart
 from .policy import describe
@@ -19,7 +19,7 @@ def _placed(job: JobRecord, definition: str) -> NewJob | str:
         return describe(error)[0]
 
 
-def apply(storage: Storage) -> bool:
+def apply(storage: WorkerStorage) -> bool:
     """Place some of them. Returns whether there may be more."""
     if not (found := storage.unplaced()):
         return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..storage import Storage
+from ..storage import WorkerStorage
 from ..storage.protocol import DataRefused
 from ..storage.records import Outcome, Report, State
 from ..storage.refusals import write_apart
@@ -11,7 +11,7 @@ from . import policy
 _LOCK_TIMEOUT = 1.0
 
 
-def record_apart(storage: Storage, worker: int, report: Report) -> dict[int, State]:
+def record_apart(storage: WorkerStorage, worker: int, report: Report) -> dict[int, State]:
     """Returns the state reached by each outcome that was recorded as it is. Durable after `sync`."""
     recorded: dict[int, State] = {}
 

@@ -5,7 +5,7 @@ import select
 from contextlib import suppress
 
 from ..errors import StorageError
-from ..storage import Listener, Storage
+from ..storage import Listener, WorkerStorage
 from ..storage.protocol import EPOLLEXCLUSIVE
 
 
@@ -41,7 +41,7 @@ class Waker:
 class QueueListener:
     """Waits for a ring or a wake. With None for `queues`, only for a wake. A broken listener is replaced."""
 
-    def __init__(self, storage: Storage, queues: tuple[str, ...] | None, waker: Waker) -> None:
+    def __init__(self, storage: WorkerStorage, queues: tuple[str, ...] | None, waker: Waker) -> None:
         self._storage, self._queues, self._waker = storage, queues, waker
         self._listener: Listener | None = None
         self._epoll = select.epoll()

@@ -285,7 +285,7 @@ def test_no_statement_on_a_hot_path_scans_the_jobs(rig, path, connections):
     failing, returning, *rest = rig.claim(9, **REQUEST, batches={"b": Batch(2, 1)})
     rig.storage.set_progress(failing, rig.tokens[failing], "1")
     rig.storage.cancel([rest[0], rig.add(group="g")])
-    rig.storage.held(WORKER), rig.storage.cancelling(), rig.storage.heartbeat([WORKER], 1, 1)
+    rig.storage.held(WORKER), rig.storage.cancelling([1, 2]), rig.storage.heartbeat([WORKER], 1, 1)
     rig.fail(failing), rig.hand_back(returning), rig.report(rig.completed(rest)), rig.storage.retry([failing])
     rig.storage.record_and_claim(WORKER, Report(abandoned=[1]), None, 1)
     rig.drain(9, **REQUEST)

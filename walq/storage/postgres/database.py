@@ -57,7 +57,7 @@ class PostgresDatabase(Served):
     def close(self) -> None:
         self._server.close()
 
-    def on(self, connection: Any) -> Database:
+    def on(self, connection: Any) -> BorrowedDatabase:
         return BorrowedDatabase(self, self._server, connection)
 
     def same_queue(self, other: Database) -> bool:
@@ -203,10 +203,6 @@ class PostgresDatabase(Served):
 
     def sync(self) -> None:
         """Each commit has been synced already."""
-
-    def notify(self, queue: str) -> None:
-        with self._session(LOCK_TIMEOUT) as session:
-            session.script(notify([queue], session.connection))
 
     def listen(self, queues: Sequence[str]) -> Listener:
         return NotifyListener(self._server.open(), queues, self.location)

@@ -19,7 +19,7 @@ _GRANTS = """SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(
 
 
 class PostgresSchema(Schema):
-    package, remote = __package__, True
+    package = __package__
     session: PostgresSession
 
     def _exists(self) -> bool:
@@ -51,13 +51,9 @@ class PostgresSchema(Schema):
             cure = f"run `walq migrate` as {owner}, the owner of its tables, who needs CREATE on the schema {schema}"
         raise StorageError(f"{describe(version, self.location)}; {cure}")
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """After a failure the caller closes the connection, which rolls back."""
+    def _begin(self) -> None:
         self.session.begin("READ COMMITTED")
         self.session.script(_TAKE_TURN)
-        yield
-        self.session.script("COMMIT")
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:

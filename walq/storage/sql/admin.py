@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ..protocol import KEEPER
 from ..records import WAITING, State
 from . import admission, ordering, rechecks
-from .database import Row, Session
+from .database import Session
 from .run_stats import RunCounter
-from .transitions import TAKE_KEY, end_waiting, list_untold, now_waiting, tell_dependents, waiting_state
+from .transitions import TAKE_KEY, end_waiting, now_waiting, tell_dependents, waiting_state
 
 _DEAD = (State.FAILED, State.EXPIRED)
 
@@ -99,15 +99,3 @@ def delete_locked(session: Session, chosen: list[int], now: float) -> bool:
     session.run("DELETE FROM walq_jobs WHERE id IN :ids", ids=chosen)
     admission.wake_groups(session, ordered)
     return left
-
-
-def to_recheck(session: Session, limit: int | None) -> list[Row]:
-    """For a copy: what its origin has yet to tell dependents."""
-    return session.rows("SELECT parent, after_child, last_state FROM walq_rechecks ORDER BY parent")[:limit]
-
-
-def tell_late(session: Session, untold: Sequence[Row], now: float) -> None:
-    """In a copy, which nobody else uses yet, tell all of that."""
-    list_untold(session, untold)
-    while rows := rechecks.listed(session):
-        rechecks.tell_more(session, rows, now)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from itertools import starmap
 
 from ...errors import StorageError
-from . import admin, admission
+from . import admission, rechecks
 from .candidates import Arrival
 from .database import Database, Row, Served, Session
+from .transitions import list_untold
 
 Progress = Callable[[int, int], None]
 """Is told how many jobs of how many are done."""
@@ -95,7 +96,9 @@ def _catch_up(source: Session, target: Session, now: float) -> None:
         "SELECT queue, group_name, park, task, rate_key, priority, job, group_limit FROM walq_admissions ORDER BY job"
     )
     admission.arrive(target, starmap(Arrival, arrivals))
-    admin.tell_late(target, admin.to_recheck(source, None), now)
+    list_untold(target, source.rows("SELECT parent, after_child, last_state FROM walq_rechecks ORDER BY parent"))
+    while untold := rechecks.listed(target):  # Nobody else uses the copy yet, so all are told at once.
+        rechecks.tell_more(target, untold, now)
 
 
 def _empty(session: Session) -> None:

@@ -83,7 +83,7 @@ class CallerSession(ABC):
 
 
 class Served(ABC):
-    """A database on a server, which has many addresses, gives out ids before their jobs commit, and runs callers' sessions."""
+    """A database on a server, which has many addresses, gives out ids before commits, and has a `CallerSession`."""
 
     @abstractmethod
     def same_queue(self, other: "Database") -> bool: ...
@@ -97,7 +97,24 @@ class Served(ABC):
         """Roll back walq's own transactions whose process has gone silent, where the server would not by itself."""
 
 
-class Database(Protocol):
+class Transactions(Protocol):
+    """On a database's own connections, or on one that a caller lends."""
+
+    def read(self) -> AbstractContextManager[Session]:
+        """Statements that see one snapshot."""
+
+    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> AbstractContextManager[Session]:
+        """A transaction. One that is not `durable` becomes so at the next `sync`."""
+
+    def insert_job(self, row: Mapping[str, Any]) -> int | None:
+        """Insert one job with one statement, durably, and notify its queue.
+
+        For a job with a park, or on a disk that is nearly full, that may not be enough.
+        Then nothing is written, and the answer is None.
+        """
+
+
+class Database(Transactions, Protocol):
     location: str
     remote: bool
 
@@ -107,27 +124,12 @@ class Database(Protocol):
 
     def close(self) -> None: ...
 
-    def on(self, connection: Any) -> "Database": ...
-
-    def read(self) -> AbstractContextManager[Session]:
-        """Statements that see one snapshot."""
-
-    def write(self, lock_timeout: float = LOCK_TIMEOUT, durable: bool = True) -> AbstractContextManager[Session]:
-        """A transaction. One that is not `durable` becomes so at the next `sync`."""
+    def on(self, connection: Any) -> Transactions: ...
 
     def lend(self, lock_timeout: float = LOCK_TIMEOUT) -> AbstractContextManager[Session]:
         """A durable transaction whose connection a handler will use, and cannot commit by itself."""
 
-    def insert_job(self, row: Mapping[str, Any]) -> int | None:
-        """Insert one job with one statement, durably, and notify its queue.
-
-        For a job with a park, or on a disk that is nearly full, that may not be enough.
-        Then nothing is written, and the answer is None.
-        """
-
     def sync(self) -> None: ...
-
-    def notify(self, queue: str) -> None: ...
 
     def listen(self, queues: Sequence[str]) -> Listener: ...
 

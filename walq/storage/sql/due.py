@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from ..records import State
 from .database import Row, Session
-from .reading import in_state
+from .reading import WHEN, in_state
 from .transitions import STEP, end_waiting, now_waiting
 
 _BY_TIME = "walq_jobs INDEXED BY walq_due WHERE state = 'scheduled'"
 _BY_PRIORITY = "walq_jobs INDEXED BY walq_due_by_priority WHERE state = 'scheduled'"
 _BY_QUEUE = in_state(State.SCHEDULED)
-_WHEN = "coalesce(finished_at, due)"
 _EXPIRING = "walq_jobs INDEXED BY walq_expiring WHERE ttl IS NOT NULL AND state = 'pending'"
 
 _ABOVE_ALL = 2**31
@@ -28,7 +27,7 @@ _QUEUE_HEADS = f"""WITH RECURSIVE found (name, n) AS (
     SELECT (SELECT min(queue) FROM {_BY_QUEUE} AND queue > :after), 1
     UNION ALL SELECT (SELECT min(queue) FROM {_BY_QUEUE} AND queue > found.name), n + 1
     FROM found WHERE name IS NOT NULL AND n < {_STRIDE}
-) SELECT name, (SELECT min({_WHEN}) FROM {_BY_QUEUE} AND queue = found.name) FROM found WHERE name IS NOT NULL"""
+) SELECT name, (SELECT min({WHEN}) FROM {_BY_QUEUE} AND queue = found.name) FROM found WHERE name IS NOT NULL"""
 
 
 def next_times(session: Session) -> Row:
@@ -86,8 +85,8 @@ class Releaser:
         heads = session.rows(_QUEUE_HEADS, after=self._after)
         queues = [queue for queue, due in heads if due <= now][:_QUEUES]
         self._after = queues[-1] if len(queues) == _QUEUES else heads[-1][0] if len(heads) == _STRIDE else ""
-        sql = f"""SELECT id FROM {_BY_QUEUE} AND queue = :queue AND {_WHEN} <= :now
-            ORDER BY {_WHEN} LIMIT :most FOR UPDATE SKIP LOCKED"""
+        sql = f"""SELECT id FROM {_BY_QUEUE} AND queue = :queue AND {WHEN} <= :now
+            ORDER BY {WHEN} LIMIT :most FOR UPDATE SKIP LOCKED"""
         most = _TURN_SHARE // max(len(queues), 1)
         return [job_id for queue in queues for (job_id,) in session.rows(sql, queue=queue, now=now, most=most)]
 

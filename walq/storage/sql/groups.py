@@ -1,7 +1,6 @@
 """The groups as an operator sees them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from ..records import GroupRecord
 from .admission import HIDDEN, IN_ORDER, PENDING, RUNNING_IN_GROUPS, UNPLACED, as_json
@@ -42,13 +41,6 @@ def _names(session: Session, queue: str | None, name: str | None, limit: int) ->
     return list(found)[:limit]
 
 
-def _records(session: Session, queue: str, names: list[str]) -> Iterator[GroupRecord]:
-    rows = session.rows(_FIGURES, queue=queue, names=as_json(names))
-    for name, override, latest, of_running, running, hidden, pending, head, stopped in rows:
-        limit = 1 if head else override or latest or of_running or 1
-        yield GroupRecord(queue, name, limit, running, hidden + int(pending or 0), head, bool(stopped))
-
-
 def listed(session: Session, queue: str | None, name: str | None, limit: int) -> list[GroupRecord]:
     return _described(session, _names(session, queue, name, limit))
 
@@ -61,5 +53,10 @@ def _described(session: Session, groups: list[Row]) -> list[GroupRecord]:
     by_queue: defaultdict[str, list[str]] = defaultdict(list)
     for queue, name in groups:
         by_queue[queue].append(name)
-    records = [record for its_queue, names in by_queue.items() for record in _records(session, its_queue, names)]
+    records = []
+    for queue, names in by_queue.items():
+        rows = session.rows(_FIGURES, queue=queue, names=as_json(names))
+        for name, override, latest, of_running, running, hidden, pending, head, stopped in rows:
+            limit = 1 if head else override or latest or of_running or 1
+            records.append(GroupRecord(queue, name, limit, running, hidden + int(pending or 0), head, bool(stopped)))
     return sorted(records, key=lambda group: (not group.stopped, -group.running, group.queue, group.name))

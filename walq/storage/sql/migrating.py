@@ -7,7 +7,7 @@ are of the old version, and it cuts off those that only seemed dead.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.resources import files
 
@@ -77,7 +77,6 @@ class Schema(ABC):
 
     package: str
     """Holds the folder of migrations."""
-    remote: bool
 
     def __init__(self, session: Session, location: str) -> None:
         self.session, self.location = session, location
@@ -86,8 +85,8 @@ class Schema(ABC):
     def _exists(self) -> bool: ...
 
     @abstractmethod
-    def _transaction(self) -> AbstractContextManager[None]:
-        """Only one process at a time is inside. Raises DatabaseBusy."""
+    def _begin(self) -> None:
+        """Open a transaction that only one process at a time can have. Raises DatabaseBusy."""
 
     @abstractmethod
     def _run_script(self, script: str) -> None: ...
@@ -123,16 +122,17 @@ class Schema(ABC):
         return True
 
     def migrate(self) -> None:
-        """In a transaction of its own."""
+        """In a transaction of its own. After a failure the caller closes the connection, which rolls back."""
         try:
-            with self._transaction():
-                if not (version := self.version()):
-                    self.apply(0)
-                elif version < VERSION:
-                    with self._exclusively():
-                        workers = self._dead_workers(version)
-                        self.apply(version)
-                        self._cut_off(workers)
+            self._begin()
+            if not (version := self.version()):
+                self.apply(0)
+            elif version < VERSION:
+                with self._exclusively():
+                    workers = self._dead_workers(version)
+                    self.apply(version)
+                    self._cut_off(workers)
+            self.session.run("COMMIT")
         except DatabaseBusy as error:
             raise DatabaseBusy(
                 f"{self.location} could not be brought to schema version {VERSION} just now: either another process "

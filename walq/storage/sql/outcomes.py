@@ -76,9 +76,8 @@ def _completion(session: Session, completed: Sequence[CompletedJobs]) -> Complet
             "UPDATE walq_jobs SET result = ?, size = coalesce(size, 0) + ? WHERE id = ? AND token = ?",
             [(result := results.pop(job), len(result), job, first.token) for job in large],
         )
-    return Completion(
-        first.token, first.started, first.finished, [job for jobs in completed for job in jobs.ids], results
-    )
+    ids = [job for jobs in completed for job in jobs.ids]
+    return Completion(first.token, first.started, first.finished, ids, results)
 
 
 def _recorded_now(session: Session, done: Completion) -> set[int]:
@@ -89,9 +88,7 @@ def _recorded_now(session: Session, done: Completion) -> set[int]:
 
 def _count(completed: Sequence[CompletedJobs], only: set[int] | None, counter: RunCounter) -> None:
     for jobs in completed:
-        if only is None:
-            counter.add(jobs.queue, jobs.task, "completed", len(jobs.ids), jobs.ran, jobs.waited)
-        elif runs := len(only.intersection(jobs.ids)):
+        if runs := len(jobs.ids if only is None else only.intersection(jobs.ids)):
             part = runs / len(jobs.ids)
             counter.add(jobs.queue, jobs.task, "completed", runs, jobs.ran * part, jobs.waited * part)
 

@@ -10,6 +10,7 @@ from .database import Session
 
 _FEW = 20_000
 _LARGE_BYTES_PER_PAGE = 16 * 1024 * 1024
+WHEN = "coalesce(finished_at, due)"
 LATEST_ERROR = "FROM walq_errors AS e WHERE e.job = j.id ORDER BY e.id DESC LIMIT 1"
 _DIGITS, _HEX_LETTERS, _UUID_LIKE = "0123456789", "abcdef", "%-____-____-____-%"
 

@@ -1,8 +1,8 @@
 """Telling the rest of a parent's dependents, one piece to a transaction.
 
 walq_rechecks lists the parents that had too many dependents for the transaction that ended them, and those that were
-given one in a caller's session and may have ended without seeing it. A piece replaces the rows that it takes with rows for what
-it leaves, so a crash loses nothing. Telling a dependent twice does no harm.
+given one in a caller's session and may have ended without seeing it. A piece replaces the rows that it takes with
+rows for what it leaves, so a crash loses nothing. Telling a dependent twice does no harm.
 """
 
 from collections import defaultdict

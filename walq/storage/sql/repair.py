@@ -5,7 +5,6 @@ depend on the number of jobs. A page is judged in one snapshot. Mending only rep
 their locks, so it does no harm if the queue has moved on since.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import starmap
 
@@ -72,8 +71,8 @@ class Damage(Struct):
     unreachable: list[int] = []
     to_wake: list[tuple[str, str]] = []
     to_open: list[Row] = []
-    empty_groups: list[tuple[str, int, str]] = []
-    empty_parks: list[tuple[str, int]] = []
+    empty_groups: dict[tuple[str, int], list[str]] = {}
+    empty_parks: dict[str, list[int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.breaches or self.empty_groups or self.empty_parks)
@@ -119,7 +118,7 @@ def _check_groups(session: Session, last: Row | None, awaited: _Awaited, damage:
         if not group or (queue, group) in awaited:
             continue
         if not has_jobs:
-            damage.empty_groups.append((queue, park, group))
+            damage.empty_groups.setdefault((queue, park), []).append(group)
         elif has_room:
             damage.breaches.append(Breach("full", queue, group))
             damage.to_wake.append((queue, group))
@@ -133,7 +132,7 @@ def _check_parks(session: Session, last: Row | None, awaited: _Awaited, damage: 
         if (queue, park) in awaited:
             continue
         if not has_jobs:
-            damage.empty_parks.append((queue, park))
+            damage.empty_parks.setdefault(queue, []).append(park)
         elif wrongly_closed:
             damage.breaches.append(Breach("closed", queue, task=task))
             damage.to_open.append((queue, "", park, task, rate_key))
@@ -183,14 +182,9 @@ def mend(session: Session, damage: Damage) -> None:
     admission.wake_groups(session, damage.to_wake)
     admission.arrive(session, starmap(Arrival, damage.to_open))
     session.to_notify.update(breach.queue for breach in damage.breaches)
-    groups, parks = defaultdict(list), defaultdict(list)
-    for queue, park, name in damage.empty_groups:
-        groups[queue, park].append(name)
-    for (queue, park), names in groups.items():
+    for (queue, park), names in damage.empty_groups.items():
         _drop_groups(session, queue, park, names)
-    for queue, park in damage.empty_parks:
-        parks[queue].append(park)
-    for queue, ids in parks.items():
+    for queue, ids in damage.empty_parks.items():
         parking.drop_empty(session, queue, ids)
 
 

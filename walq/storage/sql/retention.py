@@ -6,10 +6,9 @@ from ..records import State
 from . import run_stats
 from .admin import delete_locked
 from .database import Session
-from .reading import in_state, queues_with
+from .reading import WHEN, in_state, queues_with
 from .transitions import STEP
 
-_WHEN = "coalesce(finished_at, due)"
 _UNNEEDED = """NOT EXISTS (SELECT 1 FROM walq_edges AS e CROSS JOIN walq_jobs AS c
     WHERE e.parent = j.id {} AND c.id = e.child AND c.state NOT IN ('completed', 'cancelled'))
     AND NOT (j.ordered = 1 AND j.state || '' IN ('failed', 'expired'))"""
@@ -51,18 +50,18 @@ class Retention:
 
     def _search_queue(self, session: Session, queue: str, before: float, most: int) -> list[tuple[int, float]]:
         own, last = f"{in_state(self._state)} AND queue = :queue", (before, 0)
-        if not (first := session.rows(f"SELECT {_WHEN}, id FROM {own} ORDER BY {_WHEN}, id LIMIT 1", queue=queue)):
+        if not (first := session.rows(f"SELECT {WHEN}, id FROM {own} ORDER BY {WHEN}, id LIMIT 1", queue=queue)):
             self._oldest.pop(queue, None)
             return []
         if (keep := self.limits[1]) is not None:
-            newest = f"SELECT {_WHEN}, id FROM {own} ORDER BY {_WHEN} DESC, id DESC LIMIT 1 OFFSET :keep"
+            newest = f"SELECT {WHEN}, id FROM {own} ORDER BY {WHEN} DESC, id DESC LIMIT 1 OFFSET :keep"
             last = max([last, *session.rows(newest, queue=queue, keep=keep)])
         if first[0] > last:
             self._oldest[queue] = first[0][0]
             return []
         return session.rows(
-            f"""SELECT id, {_WHEN} FROM {own} AND {_WHEN} <= :time AND ({_WHEN} < :time OR id <= :id)
-            AND {_UNNEEDED.format("")} ORDER BY {_WHEN} LIMIT :limit""",
+            f"""SELECT id, {WHEN} FROM {own} AND {WHEN} <= :time AND ({WHEN} < :time OR id <= :id)
+            AND {_UNNEEDED.format("")} ORDER BY {WHEN} LIMIT :limit""",
             queue=queue,
             time=last[0],
             id=last[1],

@@ -82,20 +82,15 @@ def is_log_long(session: Session) -> bool:
     return bool(session.rows(f"SELECT 1 FROM walq_run_log ORDER BY id LIMIT 1 OFFSET {_LONG_LOG}"))
 
 
-def _summed(rows: Iterable[Row]) -> tuple[list[Row], Sums]:
-    """As many of the log's rows as make one short transaction, and their sums."""
+def sum_log(session: Session) -> tuple[list[Row], Sums]:
+    """As many of the log's rows as make one short transaction, and their sums. This needs no write lock."""
     taken: list[Row] = []
     sums: Sums = {}
-    for row in rows:
+    for row in session.rows(f"SELECT id, runs FROM walq_run_log ORDER BY id LIMIT {2 * _LONG_LOG}"):
         if len(sums) < _SUMS_PER_STEP:
             _add(sums, *_decode(row[1]))
             taken.append(row)
     return taken, sums
-
-
-def sum_log(session: Session) -> tuple[list[Row], Sums]:
-    """The slow part of emptying the log, which needs no write lock."""
-    return _summed(session.rows(f"SELECT id, runs FROM walq_run_log ORDER BY id LIMIT {2 * _LONG_LOG}"))
 
 
 def move_log(session: Session, rows: list[Row], sums: Sums) -> None:

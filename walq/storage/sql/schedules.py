@@ -55,6 +55,8 @@ def fire(
         skipped=skipped,
     ):
         return None
+    if next_at < seen.next_at:
+        session.to_notify.add(KEEPER)
     inserted = inserting.insert(session, jobs, now, may_mix=True)  # Nobody is there to hear a refusal.
     if jobs:
         session.run(

@@ -1,10 +1,11 @@
 """The Storage protocol over any `Database`: each method opens one transaction and calls the SQL beside it."""
 
 import copy
+import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ...base.units import Rate
 from ...errors import DatabaseBusy, LeaseLost, StorageError
@@ -26,44 +27,69 @@ from . import (
     schedules,
     workers,
 )
-from .borrowed import Borrowed
 from .claiming import Claim, Memory
-from .database import LOCK_TIMEOUT, Database, Deadlock, Served, Session
+from .database import LOCK_TIMEOUT, Database, Deadlock, Served, Session, Transactions
 from .housekeeping import Housekeeping
 from .migrating import refuse_if_newer
-from .outcomes import RUNNING
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+_REPLACED = {
+    "exchange": "override `record_and_claim` instead",
+    "tallies": "override `run_stats` instead",
+    "ring": "each write now notifies by itself, so override the write, such as `insert`, or else `listen`",
+}
+_MORE_ARGUMENTS = {"cancelling": ["ids"], "heartbeat": ["ids", "keeper_pid", "lock_timeout", "trouble"]}
 
 
 class SqlStorage:
     def __init__(self, database: Database) -> None:
-        self.database = self._db = database
+        self.database = database
+        self._db: Transactions = database
+        """The database itself, except in a copy that `on` has made."""
         self.location, self.remote = database.location, database.remote
         self._housekeeping = Housekeeping(database)
         self._memory = Memory()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """An override from an earlier release would never be called, or would fail in the keeper."""
+        super().__init_subclass__(**options)
+        for name, cure in _REPLACED.items():
+            if hasattr(cls, name):
+                raise TypeError(f"{cls.__name__} overrides `{name}`, which walq no longer calls; {cure}")
+        for name, arguments in _MORE_ARGUMENTS.items():
+            try:
+                inspect.signature(getattr(cls, name)).bind(cls, *arguments)
+            except TypeError:
+                raise TypeError(f"{cls.__name__}.{name} must now take (self, {', '.join(arguments)})") from None
+
     def now(self) -> float:
-        return self._db.now()
+        return self.database.now()
 
     def connect(self) -> None:
-        self._db.connect()
+        self.database.connect()
 
     def close(self) -> None:
-        self._db.close()
+        if self._db is self.database:  # A connection is its caller's to close.
+            self.database.close()
 
     def on(self, connection: Any) -> Self:
         joined = copy.copy(self)  # A subclass keeps its methods and attributes, whatever its constructor takes.
-        joined.database = joined._db = self._db.on(connection)
+        joined._db = self.database.on(connection)
         return joined
 
     def same_queue(self, other: Storage) -> bool:
-        if isinstance(self._db, Served) and isinstance(other, SqlStorage):
-            return self._db.same_queue(other.database)
+        if isinstance(self.database, Served) and isinstance(other, SqlStorage):
+            return self.database.same_queue(other.database)
         return self.location == other.location
 
     def backup(self, path: str) -> None:
-        self._db.backup(path)
+        self.database.backup(path)
+
+    def _read(self, query: Callable[Concatenate[Session, P], T], *arguments: P.args, **named: P.kwargs) -> T:
+        with self._db.read() as session:
+            return query(session, *arguments, **named)
 
     def _change(self, change: Callable[[Session], T]) -> T:
         """Where writers run side by side, locking related jobs can deadlock. The loser goes again."""
@@ -80,7 +106,7 @@ class SqlStorage:
         """A caller's transaction cannot be cut into pieces, so there the rest is left to a keeper."""
         began = time.monotonic()
         changed, untold = self._change(change)
-        if untold and not isinstance(self._db, Borrowed):
+        if untold and self._db is self.database:
             self._housekeeping.begin_break(began)
             self._housekeeping.finish_telling()
         return changed
@@ -107,12 +133,10 @@ class SqlStorage:
             session.run("DELETE FROM walq_receipts WHERE receipt IN :receipts", receipts=receipts)
 
     def get(self, ids: Sequence[int]) -> list[r.JobRecord]:
-        with self._db.read() as session:
-            return reading.get(session, ids)
+        return self._read(reading.get, ids)
 
     def find(self, selection: r.Selection, after: int | None, limit: int, newest_first: bool = False) -> list[int]:
-        with self._db.read() as session:
-            return reading.find(session, selection, after, limit, newest_first)
+        return self._read(reading.find, selection, after, limit, newest_first)
 
     def retry(self, ids: Sequence[int]) -> int:
         while True:
@@ -160,22 +184,18 @@ class SqlStorage:
             admission.wake_groups(session, [(queue, group)])
 
     def rate_frees_at(self, key: str, rate: Rate) -> float | None:
-        with self._db.read() as session:
-            return rates.frees_at(session, key, rate, self.now())
+        return self._read(rates.frees_at, key, rate, self.now())
 
     def counts(self) -> list[r.Count]:
-        with self._db.read() as session:
-            return reading.counts(session)
+        return self._read(reading.counts)
 
     def groups(self, queue: str | None, name: str | None, limit: int) -> list[r.GroupRecord]:
         if isinstance(self._db, Served):
             self._admit_all()
-        with self._db.read() as session:
-            return groups.listed(session, queue, name, limit)
+        return self._read(groups.listed, queue, name, limit)
 
     def stopped_groups(self) -> list[r.GroupRecord]:
-        with self._db.read() as session:
-            return groups.stopped(session)
+        return self._read(groups.stopped)
 
     def _admit_all(self) -> None:
         """Apply the arrivals that a server has stored, if no claim has."""
@@ -186,12 +206,10 @@ class SqlStorage:
                 more = session.claims.admit()
 
     def causes(self, limit: int) -> list[tuple[str, str, int]]:
-        with self._db.read() as session:
-            return reading.causes(session, limit)
+        return self._read(reading.causes, limit)
 
     def run_stats(self, since: float, step: int) -> list[r.RunStats]:
-        with self._db.read() as session:
-            return run_stats.read(session, since, step)
+        return self._read(run_stats.read, since, step)
 
     def register(self, worker: r.WorkerInfo, boot: float, tasks: Mapping[str, str]) -> None:
         with self._db.write(durable=False) as session:
@@ -207,8 +225,7 @@ class SqlStorage:
             return dict(session.rows("SELECT name, definition FROM walq_tasks"))
 
     def unplaced(self) -> list[tuple[r.JobRecord, str]]:
-        with self._db.read() as session:
-            return placing.unplaced(session)
+        return self._read(placing.unplaced)
 
     def place(self, jobs: Mapping[int, r.NewJob | str]) -> int:
         return self._change(lambda session: placing.place(session, jobs, self.now()))
@@ -258,7 +275,7 @@ class SqlStorage:
                     raise
 
     def sync(self) -> None:
-        self._db.sync()
+        self.database.sync()
 
     def set_progress(self, job: int, token: int, progress: str) -> None:
         with suppress(DatabaseBusy), self._db.write(0.1, durable=False) as session:
@@ -267,52 +284,46 @@ class SqlStorage:
 
     @contextmanager
     def transaction(self, job: int, token: int, lock_timeout: float = LOCK_TIMEOUT) -> Iterator[Any]:
-        with self._db.lend(lock_timeout) as session:
+        with self.database.lend(lock_timeout) as session:
             yield session.connection
             sql = "UPDATE walq_jobs SET committed = 1 WHERE id = :id AND token = :token"
             if not session.run(sql, id=job, token=token):
                 raise LeaseLost(f"job {job} now belongs to another worker, so this transaction was rolled back")
 
     def has_notices(self) -> bool:
-        with self._db.read() as session:
-            return notices.exist(session)
+        return self._read(notices.exist)
 
     def take_notices(self, tasks: Sequence[str], lock_timeout: float) -> list[r.Notice]:
         with self._db.write(lock_timeout, durable=False) as session:
             return notices.take(session, tasks, self.now())
 
-    def notify(self, queue: str) -> None:
-        self._db.notify(queue)
-
     def listen(self, queues: Sequence[str]) -> Listener:
-        return self._db.listen(queues)
+        return self.database.listen(queues)
 
     def changed(self) -> bool:
-        return self._db.changed()
+        return self.database.changed()
 
     def heartbeat(self, ids: Sequence[int], keeper_pid: int, lock_timeout: float, trouble: str = "") -> None:
-        if isinstance(self._db, Served):
-            self._db.end_abandoned(lock_timeout)
+        if isinstance(self.database, Served):
+            self.database.end_abandoned(lock_timeout)
         with self._db.write(lock_timeout, durable=False) as session:
             refuse_if_newer(session, self.location)
             workers.heartbeat(session, ids, keeper_pid, trouble, self.now())
 
     def workers(self) -> list[r.WorkerRecord]:
-        with self._db.read() as session:
-            return workers.workers(session)
+        return self._read(workers.workers)
 
     def held(self, worker: int) -> list[r.Held]:
-        with self._db.read() as session:
-            return workers.held(session, worker)
+        return self._read(workers.held, worker)
 
     def beats(self) -> dict[int, tuple[int, float, int]]:
         with self._db.read() as session:
             return {row[0]: row[1:] for row in session.rows("SELECT id, beat, seen_at, keeper FROM walq_workers")}
 
-    def cancelling(self, ids: Sequence[int] | None = None) -> list[tuple[int, int]]:
-        jobs = RUNNING if ids is None else "walq_jobs WHERE id IN :ids AND token IS NOT NULL"
+    def cancelling(self, ids: Sequence[int]) -> list[tuple[int, int]]:
+        sql = "SELECT id, token FROM walq_jobs WHERE id IN :ids AND token IS NOT NULL AND cancel = 1"
         with self._db.read() as session:
-            return session.rows(f"SELECT id, token FROM {jobs} AND cancel = 1", ids=ids)
+            return session.rows(sql, ids=ids)
 
     def evict(
         self, worker: int, beat: int | None, outcomes: Sequence[r.Outcome], lost: bool
@@ -330,15 +341,13 @@ class SqlStorage:
         return self._housekeeping.prune(state, age, count)
 
     def breaches(self, limit: int) -> list[Breach]:
-        with self._db.read() as session:
-            return repair.Sweep().breaches(session, limit)
+        return self._read(repair.Sweep().breaches, limit)
 
     def mend(self) -> tuple[list[Breach], bool]:
         return self._housekeeping.mend()
 
     def compact(self) -> None:
-        with self._db.read() as session:
-            logged = run_stats.sum_log(session)
+        logged = self._read(run_stats.sum_log)
         with self._db.write(durable=False) as session:
             run_stats.move_log(session, *logged)
             run_stats.compact(session, self.now())
@@ -346,12 +355,10 @@ class SqlStorage:
             rates.compact(session, self.now())
 
     def schedules(self) -> list[r.ScheduleRecord]:
-        with self._db.read() as session:
-            return schedules.schedules(session)
+        return self._read(schedules.schedules)
 
     def due_schedules(self, after: float) -> tuple[list[r.ScheduleRecord], float | None]:
-        with self._db.read() as session:
-            return schedules.due(session, after, self.now())
+        return self._read(schedules.due, after, self.now())
 
     def save_schedule(self, schedule: r.ScheduleRecord, boot: float) -> None:
         with self._db.write() as session:

@@ -1,7 +1,7 @@
 """Working on a caller's own connection, which walq never commits or closes. `application` has what it sets."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -28,7 +28,7 @@ def locate(connection: object) -> str:
 
 
 class BorrowedDatabase(Borrowed):
-    def __init__(self, owner: Database, connection: Any, own: bool) -> None:
+    def __init__(self, owner: Database, connection: Any, own: bool, notify: Callable[[str], None]) -> None:
         """`own` is for walq's own connection, in a handler's transaction."""
         super().__init__(owner)
         if (path := locate(connection)) != owner.location:
@@ -37,7 +37,7 @@ class BorrowedDatabase(Borrowed):
                 "a job can only join a transaction in the queue's own database"
             )
         self._connection: sqlite3.Connection = connection
-        self._adopted = None if own else adopt(connection, path)
+        self._adopted, self._notify = None if own else adopt(connection, path), notify
 
     def read(self) -> AbstractContextManager[Session]:
         if self._adopted and self._connection.in_transaction and not holds_queue(self._connection):
@@ -81,7 +81,7 @@ class BorrowedDatabase(Borrowed):
                 raise
         # Before the commit, but a worker that hears it waits for the write lock, and so sees the commit.
         for queue in session.to_notify:
-            self.notify(queue)
+            self._notify(queue)
 
     def _take_lock(self, session: Session) -> None:
         """Write first, so that the connection's busy timeout applies. Create the tables if this is the first use.

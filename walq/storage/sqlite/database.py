@@ -15,7 +15,7 @@ from typing import Any
 
 from ...errors import CommitUnknown, DatabaseBusy, StorageError
 from ..protocol import Listener, Settings
-from ..sql.database import LOCK_TIMEOUT, Database, Session
+from ..sql.database import LOCK_TIMEOUT, Session
 from ..sql.inserting import queue_to_notify
 from ..sql.migrating import blame_version
 from . import room
@@ -64,8 +64,9 @@ class SqliteDatabase:
         self._files.close()
         self._notifiers.current.close()
 
-    def on(self, connection: Any) -> Database:
-        return BorrowedDatabase(self, connection, own=self._pool.has_lent(connection))
+    def on(self, connection: Any) -> BorrowedDatabase:
+        own = self._pool.has_lent(connection)
+        return BorrowedDatabase(self, connection, own, lambda queue: self._notifiers.current.notify(queue))
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -255,9 +256,6 @@ class SqliteDatabase:
 
     def sync(self) -> None:
         self._pool.run(lambda _: self._sync())
-
-    def notify(self, queue: str) -> None:
-        self._notifiers.current.notify(queue)
 
     def listen(self, queues: Sequence[str]) -> Listener:
         self.connect()

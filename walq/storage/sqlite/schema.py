@@ -3,8 +3,7 @@
 import errno
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from ...errors import StorageError
 from ..protocol import OlderSchema
@@ -62,20 +61,16 @@ def prepare_file(path: str, create: bool) -> None:
 
 
 class SqliteSchema(Schema):
-    package, remote = __package__, False
+    package = __package__
 
     def _exists(self) -> bool:
         return bool(self.session.rows("SELECT 1 FROM sqlite_master WHERE name = 'walq_meta'"))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """After a failure the caller closes the connection, which rolls back."""
+    def _begin(self) -> None:
         try:
             execute_waiting(self.session.connection, "BEGIN IMMEDIATE", (), LOCK_TIMEOUT)
         except sqlite3.Error as error:
             raise translate(error, self.location) from error
-        yield
-        self.session.run("COMMIT")
 
     def _run_script(self, script: str) -> None:
         """Statement by statement, because `executescript` would commit."""

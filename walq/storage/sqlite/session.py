@@ -126,11 +126,8 @@ class SqliteSession:
         return self._cursor.rowcount
 
     def many(self, sql: str, rows: Sequence[Sequence[Any]], /) -> int:
-        return self._many(_dialect(sql)[0], rows) if rows else 0
-
-    def _many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         try:
-            return self._cursor.executemany(sql, rows).rowcount
+            return self._cursor.executemany(_dialect(sql)[0], rows).rowcount if rows else 0
         except sqlite3.Error as error:
             raise translate(error, self._location) from error
 
@@ -143,7 +140,7 @@ class SqliteSession:
         for rows in _ROWS_PER_INSERT:
             step = rows * len(columns)
             if starts := range(done, len(cells) - step + 1, step):
-                self._many(_insert_many(tuple(same), columns, rows), [shared + cells[at : at + step] for at in starts])
+                self.many(_insert_many(tuple(same), columns, rows), [shared + cells[at : at + step] for at in starts])
                 done = starts[-1] + step
         return ids
 

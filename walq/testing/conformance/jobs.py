@@ -165,14 +165,14 @@ class JobChecks:
         rig.claim(4)
         assert rig.storage.cancel(ids) == 3
         assert rig.states(*ids) == ["running"] * 3
-        assert sorted(rig.storage.cancelling()) == [(job_id, rig.tokens[job_id]) for job_id in ids]
+        assert sorted(rig.storage.cancelling(ids)) == [(job_id, rig.tokens[job_id]) for job_id in ids]
         rig.complete(finishes)
         assert rig.report(rig.outcome(fails, State.SCHEDULED, due=START + 5)) == {fails: State.CANCELLED}
         rig.hand_back(unstarted)
         assert rig.states(*ids) == ["completed", "cancelled", "cancelled"]
-        assert rig.storage.cancelling() == []
+        assert rig.storage.cancelling(ids) == []
         rig.storage.retry([fails])
-        assert (rig.claim(), rig.storage.cancelling()) == ([fails], [])
+        assert (rig.claim(), rig.storage.cancelling(ids)) == ([fails], [])
 
     def test_reschedule_moves_only_waiting_jobs(self, rig: Rig) -> None:
         running = rig.add()

@@ -130,7 +130,6 @@ class Rig:
             answer = self.ask(limit, **fields)
             if not (answer.jobs or answer.unfinished):
                 return order
-            ends = [self.completed([claimed.id]) for claimed in answer.jobs]
-            self.storage.record_and_claim(fields.get("worker", WORKER), Report(ends), None, TIMEOUT)
-            order += [claimed.id for claimed in answer.jobs]
+            self.complete(*(ids := [claimed.id for claimed in answer.jobs]))
+            order += ids
         raise AssertionError(f"there was no end after {_MOST_CLAIMS} claims")

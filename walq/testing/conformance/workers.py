@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...errors import LeaseLost
 from ...storage import KEEPER, Listener
 from ...storage.protocol import QUIET
-from ...storage.records import Failure, Held, Notice, State, WorkerInfo, WorkerRecord
+from ...storage.records import Failure, Held, Notice, ScheduleRecord, State, WorkerInfo, WorkerRecord
 from .rig import START, TIMEOUT, WORKER, Rig, job
 
 
@@ -175,7 +175,8 @@ class WorkerChecks:
     def test_a_notification_is_heard_until_it_is_cleared(self, rig: Rig, queues: list[str], notified: str) -> None:
         with closing(rig.storage.listen(queues)) as listener:
             listener.clear()
-            rig.storage.notify(notified)
+            time.sleep(QUIET)
+            rig.add(queue="q", delay=5 if notified == KEEPER else 0)
             assert _hears(listener)
             assert not listener.clear()
 
@@ -190,6 +191,14 @@ class WorkerChecks:
             time.sleep(QUIET)  # Within it, a remote storage may leave the notification out.
             rig.add(queue="q")
             assert _hears(worker)
+
+    def test_moving_a_schedule_earlier_notifies_the_keepers(self, rig: Rig) -> None:
+        rig.storage.save_schedule(seen := ScheduleRecord("s", "{}", "{}", START + 60), START)
+        with closing(rig.storage.listen([KEEPER])) as keeper:
+            time.sleep(QUIET)
+            keeper.clear()
+            rig.storage.fire(seen, START + 1, [], 0)
+            assert _hears(keeper)
 
     def test_changed_never_misses_a_commit_on_a_lent_connection(self, rig: Rig) -> None:
         job_id = rig.add()

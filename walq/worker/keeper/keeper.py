@@ -10,7 +10,7 @@ from functools import partial
 from ...config import Config
 from ...errors import DatabaseBusy
 from ...runtime.logs import Trouble, log
-from ...storage import KEEPER, Storage
+from ...storage import KEEPER, KeeperStorage
 from ...storage.protocol import CLOCK_SLACK, DataRefused
 from ...storage.records import Report
 from ..refused import record_apart
@@ -43,7 +43,7 @@ class Keeper:
 
     def __init__(
         self,
-        storage: Storage,
+        storage: KeeperStorage,
         config: Config,
         board: Board,
         waker: Waker,

@@ -13,7 +13,7 @@ from functools import partial
 
 from ...base import machine
 from ...errors import StorageError
-from ...storage import Storage, liveness
+from ...storage import KeeperStorage, liveness
 from ...storage.records import WorkerInfo, WorkerRecord
 from ..running.claims import FENCE
 from ..scoreboard import Board, Phase, Slot, clock
@@ -26,7 +26,7 @@ _RENEWALS = 6
 class KnownWorkers:
     """The workers. Their info is large, and what leases need of it never changes, so it is read when one is new."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: KeeperStorage) -> None:
         self._storage = storage
         self._known: dict[int, WorkerInfo] = {}
 
@@ -45,7 +45,7 @@ def _tree(info: WorkerInfo) -> tuple[str, str, int]:
 
 class Leases:
     def __init__(
-        self, storage: Storage, board: Board, lease: float, revoke: Callable[[Slot], None], troubles: Troubles
+        self, storage: KeeperStorage, board: Board, lease: float, revoke: Callable[[Slot], None], troubles: Troubles
     ) -> None:
         self._storage, self._board, self._lease, self._revoke = storage, board, lease, revoke
         self._troubles = troubles

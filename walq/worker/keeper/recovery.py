@@ -9,7 +9,7 @@ from ...definitions.definition import Definition
 from ...errors import InvalidOption
 from ...options import Meta, Options
 from ...runtime.logs import log
-from ...storage import Storage
+from ...storage import KeeperStorage
 from ...storage.protocol import DataRefused
 from ...storage.records import Failure, Held, Outcome, Report, State, WorkerRecord
 from .. import policy
@@ -31,21 +31,15 @@ def overtaken(slot: Slot, epoch: float) -> list[Outcome]:
     return late + [_completed(c, results, epoch) for c in cells if c.state == DONE and now > c.finished + START_SOON]
 
 
-class _Catalog:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._stored: dict[str, str] | None = None
-
-    def options(self, job: Held) -> Options:
-        self._stored = self._storage.catalog() if self._stored is None else self._stored
-        options = Options()
-        with suppress(InvalidOption, DecodeError):  # The worker that next takes a job with unreadable options fails it.
-            options = Definition.read(stored).options if (stored := self._stored.get(job.task)) else options
-            options = Meta.read(job.meta).over(options)
-        return options
+def _options(job: Held, catalog: Mapping[str, str]) -> Options:
+    options = Options()
+    with suppress(InvalidOption, DecodeError):  # The worker that next takes a job with unreadable options fails it.
+        options = Definition.read(stored).options if (stored := catalog.get(job.task)) else options
+        options = Meta.read(job.meta).over(options)
+    return options
 
 
-def _evict(storage: Storage, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> bool:
+def _evict(storage: KeeperStorage, worker: int, beat: int | None, outcomes: Sequence[Outcome], lost: bool) -> bool:
     try:
         return storage.evict(worker, beat, outcomes, lost) is not None
     except DataRefused:
@@ -53,10 +47,10 @@ def _evict(storage: Storage, worker: int, beat: int | None, outcomes: Sequence[O
         return storage.evict(worker, None, [], lost) is not None
 
 
-def record_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
+def record_dead(storage: KeeperStorage, slot: Slot, kill_grace: float) -> None:
     """Exactly, from its slot: finished jobs complete, the guilty job is charged, and the rest go back."""
     cells, results = slot.snapshot()
-    now, catalog = storage.now(), _Catalog(storage)
+    now = storage.now()
     epoch = now - clock()
     outcomes = [_completed(cell, results, epoch) for cell in cells if cell.state == DONE]
     running = {(cell.id, cell.token): cell for cell in cells if cell.state == RUNNING and cell.started}
@@ -65,28 +59,29 @@ def record_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     if recording:
         running = {(cell.id, cell.token): cell for cell in cells if cell.state == RECORDING and cell.started}
     held = [job for job in storage.held(slot.worker) if (job.id, job.token) in running] if running else []
+    catalog = storage.catalog() if held else {}
     for job in held:
-        cell = running[job.id, job.token]
+        cell, options = running[job.id, job.token], _options(job, catalog)
         started = cell.started + epoch
         overdue = slot.killed == Killed.OVERDUE and 0 < cell.deadline <= slot.killed_at - kill_grace
         if overdue and len(running) > 1 and 0 < slot.turned_at < cell.deadline:
             outcomes.append(policy.suspected(job, started))  # The worker froze, and any of its jobs may have done it.
         elif overdue:
-            cause = f"{policy.timeout_cause(catalog.options(job))}, and its worker was killed"
+            cause = f"{policy.timeout_cause(options)}, and its worker was killed"
             failure = Failure(now, job.attempts + 1, "timeout", cause)
-            outcomes.append(policy.charged(job.id, job.token, started, failure, catalog.options(job)))
+            outcomes.append(policy.charged(job.id, job.token, started, failure, options))
         elif slot.killed == Killed.FROZEN:
             outcomes.append(policy.suspected(job, started))  # Alone, it has no dispatcher writing beside it.
         elif slot.killed == Killed.STOPPED and job.suspect and len(running) == 1:
             cause = f"worker {slot.pid} was stopped, and was killed for not going on"
-            outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
+            outcomes.append(policy.crashed(job, started, now, cause, options))
         elif slot.killed == Killed.STOPPED:
             outcomes.append(policy.suspected(job, started))  # A job can stop its own worker, as by reading a terminal.
         elif slot.killed:
             outcomes.append(Outcome(job.id, job.token, State.PENDING, started))
         elif len(running) == 1 and (job.suspect or not recording):
             cause = policy.exit_cause(slot.pid, slot.exit_code)
-            outcomes.append(policy.crashed(job, started, now, cause, catalog.options(job)))
+            outcomes.append(policy.crashed(job, started, now, cause, options))
         else:
             outcomes.append(policy.suspected(job, started))
     decided = {outcome.id for outcome in outcomes}
@@ -99,11 +94,11 @@ def record_dead(storage: Storage, slot: Slot, kill_grace: float) -> None:
     _evict(storage, slot.worker, None, outcomes, lost)
 
 
-def expire(storage: Storage, worker: WorkerRecord, alone: bool) -> None:
+def expire(storage: KeeperStorage, worker: WorkerRecord, alone: bool) -> None:
     """With no slot to tell what ran, every job is a suspect. `alone` says that no other worker of its tree held any."""
-    info, now, catalog = worker.info, storage.now(), _Catalog(storage)
+    info, now = worker.info, storage.now()
     cause = f"worker {info.pid} on {info.host} vanished, and its lease expired"
-    held = storage.held(info.id)
-    outcomes = [policy.vanished(job, now, cause, catalog.options(job), alone) for job in held]
+    catalog = storage.catalog() if (held := storage.held(info.id)) else {}
+    outcomes = [policy.vanished(job, now, cause, _options(job, catalog), alone) for job in held]
     if _evict(storage, info.id, worker.beat, outcomes, lost=True):
         log.warning("lease expired", worker_pid=info.pid, host=info.host, jobs=len(held))

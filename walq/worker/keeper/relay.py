@@ -7,7 +7,7 @@ them all after one job.
 import threading
 from collections.abc import Callable
 
-from ...storage import Storage
+from ...storage import WorkerStorage
 from ...storage.protocol import QUIET
 from ..scoreboard import Board, Slot, clock
 from ..waiting import QueueListener, Waker
@@ -17,7 +17,7 @@ _ECHOES = (1.5 * QUIET, 6 * QUIET)
 
 
 class Relay:
-    def __init__(self, storage: Storage, board: Board, wake: Callable[[Slot], None]) -> None:
+    def __init__(self, storage: WorkerStorage, board: Board, wake: Callable[[Slot], None]) -> None:
         self._board, self._wake, self._waker = board, wake, Waker()
         self._listener = QueueListener(storage, (), self._waker)
         self._stopped = False

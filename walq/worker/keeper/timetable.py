@@ -8,7 +8,7 @@ from ... import events
 from ...base.units import format_duration
 from ...config import Config, schedules
 from ...runtime.logs import log
-from ...storage import Storage
+from ...storage import KeeperStorage
 from ...storage.protocol import AT_ONCE, CLOCK_SLACK
 from ...storage.records import FINISHED, ScheduleRecord
 from .. import late_options
@@ -28,7 +28,7 @@ class Timetable:
     They are read again when the workers change, and now and then in case one has been saved among them.
     """
 
-    def __init__(self, storage: Storage, troubles: Troubles | None = None) -> None:
+    def __init__(self, storage: KeeperStorage, troubles: Troubles | None = None) -> None:
         self._storage, self._troubles = storage, troubles or Troubles()
         self._to_check: deque[ScheduleRecord] = deque()
         self._to_fire: deque[ScheduleRecord] = deque()
@@ -75,12 +75,7 @@ class Timetable:
         return next_at
 
 
-def advance(storage: Storage) -> float | None:
-    """One look, for a caller that is no keeper."""
-    return Timetable(storage).advance()
-
-
-def _bring_back(storage: Storage, record: ScheduleRecord) -> float | None:
+def _bring_back(storage: KeeperStorage, record: ScheduleRecord) -> float | None:
     """Returns the schedule's next time if it has changed."""
     timing, now = schedules.unpack(record)[0], storage.now()
     next_at = timing.after(now, round(now, 6))  # An interval gets a new beat, so that no due time comes twice.
@@ -95,7 +90,7 @@ def _bring_back(storage: Storage, record: ScheduleRecord) -> float | None:
     return next_at
 
 
-def _fire(storage: Storage, record: ScheduleRecord) -> float:
+def _fire(storage: KeeperStorage, record: ScheduleRecord) -> float:
     if record.next_at > (now := storage.now()):
         return record.next_at
     if record.last_at is not None and record.next_at <= record.last_at <= now:
@@ -117,7 +112,7 @@ def _fire(storage: Storage, record: ScheduleRecord) -> float:
     return next_at
 
 
-def prune(storage: Storage, config: Config) -> bool:
+def prune(storage: KeeperStorage, config: Config) -> bool:
     """One small step of retention. Returns whether there may be more."""
     keeps = {state: config.keep(state) for state in FINISHED}
     steps = [storage.prune(state, k.age, k.count) for state, k in keeps.items() if (k.age, k.count) != (None, None)]
