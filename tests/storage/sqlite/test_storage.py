@@ -133,7 +133,7 @@ def test_a_locked_database_is_busy_and_can_still_be_read(rig, path):
 
 @pytest.mark.parametrize("size", [1, 50])
 def test_a_full_database_refuses_a_whole_insert(path, size):
-    with opened(path, initialization=("PRAGMA max_page_count = 100",)) as rig:
+    with opened(path, initialization=("PRAGMA max_page_count = 200",)) as rig:
         stored = []
         with pytest.raises(DiskFull) as raised:
             for _ in range(1000):
