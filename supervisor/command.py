@@ -19,7 +19,7 @@ from .exits import NotYet
 from .supervisor import Supervisor
 from .worker import check_setup
 
-_LAST_WORDS = 2.0
+_LOG_TIMEOUT = 2.0
 """How long the reason for an exit waits for the reader of standard error."""
 
 
@@ -64,7 +64,7 @@ def main() -> None:
         else:
             Supervisor(config, arguments.processes, arguments.drain).run()
     except ConfigError as error:
-        logs.stderr().timeout = _LAST_WORDS
+        logs.stderr().timeout = _LOG_TIMEOUT
         logs.stderr().msg(logs.for_journal(printable(hide_passwords(f"walq-supervise: {error}")), "error"))
         sys.exit(os.EX_TEMPFAIL if isinstance(error, NotYet) else os.EX_CONFIG)
     finally:

@@ -18,11 +18,11 @@ from walq.worker.waiting import Waker
 from . import process
 
 ORPHANED = process.WAKE
-_LAST_RITES = 10.0
+_CLEAN_UP = 10.0
 
 
 def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: bool, parent: int) -> int:
-    # A signal to the whole tree must not end the keeper before the workers that it settles.
+    # A signal to the whole tree must not end the keeper before the workers whose jobs it records.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, ORPHANED):
         signal.signal(number, lambda *_: None)
     signal.set_wakeup_fd(waker.writer, warn_on_full_buffer=False)
@@ -53,27 +53,27 @@ def main(config: Config, board: Board, waker: Waker, supervisor: Waker, drain: b
         return os.EX_CONFIG
     if os.getppid() != parent:
         logs.log.error("the supervisor is gone; handing back its workers' jobs")
-        _bury(board)
-        _settle(keeper)
+        _kill_workers(board)
+        _record_dead(keeper)
     storage.close()
     return 0
 
 
-def _settle(keeper: Keeper) -> None:
+def _record_dead(keeper: Keeper) -> None:
     """No other keeper can read this scoreboard, so it is worth waiting a while for the database."""
-    deadline = clock() + _LAST_RITES
+    deadline = clock() + _CLEAN_UP
     while clock() < deadline:
         with suppress(StorageError):
             return keeper.record_dead()
         time.sleep(0.05)
 
 
-def _bury(board: Board) -> None:
+def _kill_workers(board: Board) -> None:
     """The kernel has killed the workers. Their children are still running."""
     slots = [slot for slot in board.slots if slot.phase in (Phase.BOOTING, Phase.READY) and slot.pid]
     for slot in slots:
         process.kill_worker(slot, Killed.SHUTDOWN)
-    deadline = clock() + _LAST_RITES
+    deadline = clock() + _CLEAN_UP
     for slot in slots:
         while not machine.is_gone(slot.pid) and clock() < deadline:
             time.sleep(0.001)

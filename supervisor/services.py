@@ -1,9 +1,10 @@
 """Children that the config asks for besides workers and the keeper. Each may be killed at any point."""
 
 import signal
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 
 from walq.config import Config
 from walq.errors import WalqError
@@ -14,43 +15,24 @@ from walq.worker.scoreboard import Board, clock
 from . import process
 from .backoff import Backoff
 
-Main = Callable[[Config, Board], None]
 
-
-def _spooler(config: Config, board: Board) -> None:
-    from . import spooler
-
-    spooler.main(config, board)
-
-
-def _metrics(config: Config, board: Board) -> None:
-    from . import metrics
-
-    metrics.main(config, board)
+def _load(name: str) -> ModuleType:
+    """Each is a module of this package. Workers would inherit one that was loaded without need."""
+    return import_module(f".{name}", __package__)
 
 
 def check(config: Config) -> None:
     """Raises ConfigError if a service lacks what it needs."""
     if config.metrics:
-        from . import metrics
-
-        metrics.check(config)
+        _load("metrics").check(config)
 
 
-def _wanted(config: Config) -> dict[str, Main]:
-    return {
-        name: main
-        for name, main, on in [("spooler", _spooler, config.spools), ("metrics", _metrics, config.metrics)]
-        if on
-    }
-
-
-def _run(main: Main, config: Config, board: Board) -> int:
+def _run(name: str, config: Config, board: Board) -> int:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     process.accept_signals()
     try:
-        main(config, board)
+        _load(name).main(config, board)
     except WalqError as error:
         logs.log.error("service failed", cause=str(error))
     return 1
@@ -67,19 +49,19 @@ class _Service:
 class Services:
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._services: dict[str, _Service] = {}
+        self._services = {"spooler": _Service(), "metrics": _Service()}
 
     @property
     def pids(self) -> list[int]:
         return [service.pid for service in self._services.values() if service.pid]
 
     def ensure(self, config: Config) -> None:
-        for name, main in _wanted(config).items():
-            service = self._services.setdefault(name, _Service())
-            if not service.pid and clock() >= service.backoff.not_before:
+        for name, wanted in (("spooler", config.spools), ("metrics", config.metrics)):
+            service = self._services[name]
+            if wanted and not service.pid and clock() >= service.backoff.not_before:
                 service.born, service.replaced = clock(), False
                 try:
-                    service.pid = process.fork(name, partial(_run, main, config, self._board), signal.SIGKILL)
+                    service.pid = process.fork(name, partial(_run, name, config, self._board), signal.SIGKILL)
                 except OSError as error:
                     log.error("cannot start a service", service=name, cause=str(error))
                     service.backoff.failed(0)

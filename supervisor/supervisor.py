@@ -22,7 +22,7 @@ from .stalls import TICK
 from .systemd import Notifier
 from .tree import Release, Tree
 
-_SETTLE = 10.0
+_LAST_RECORDS = 10.0
 """How long the keeper gets, at the very end, to record the last outcomes."""
 
 
@@ -94,7 +94,7 @@ class Supervisor:
 
     def _shut_down(self) -> None:
         tree, timeout = self._tree, self._release.config.shutdown_timeout
-        self._systemd.stopping(timeout + 2 * _SETTLE)
+        self._systemd.stopping(timeout + 2 * _LAST_RECORDS)
         self._systemd.status("stopping")
         tree.services.kill()
         tree.order(Order.STOP)
@@ -102,7 +102,7 @@ class Supervisor:
         if tree.workers:
             log.warning("handing back the jobs that are still running", workers=len(tree.workers))
             tree.kill_all()
-        if not self._wait(lambda: tree.is_settled() or bool(tree.refusal), _SETTLE):
+        if not self._wait(lambda: tree.is_empty() or bool(tree.refusal), _LAST_RECORDS):
             log.warning("the database cannot be written; the last jobs will run again when their leases expire")
         tree.dismiss_keeper()
         if not self._wait(lambda: not tree.keeper and not tree.services.pids, 1.0):

@@ -115,7 +115,7 @@ class Tree:
         for slot in self.board.slots:
             if slot.phase == Phase.EMPTY:
                 return slot
-        # Enough for a reload and for dead workers that await settling. Only a keeper forked later sees them.
+        # Enough for a reload and for dead workers that are not yet recorded. Only a keeper forked later sees them.
         self.board.slots += [Slot() for _ in range(2 * sum(pool.processes for pool in config.pools) + 2)]
         self.replace_keeper()
         self.services.kill()
@@ -169,7 +169,7 @@ class Tree:
         for pid, exit_code in process.reap(self.workers, [self.keeper, *self.services.pids]):
             self.services.ended(pid, exit_code)
             if pid in self.workers:
-                self._bury(self.workers.pop(pid), exit_code)
+                self._worker_ended(self.workers.pop(pid), exit_code)
             elif pid == self.keeper:
                 self.keeper = 0
                 if exit_code == os.EX_CONFIG:
@@ -180,7 +180,7 @@ class Tree:
                     if exit_code != -signal.SIGKILL:
                         self._keeper_backoff.failed(clock() - self._keeper_born)
 
-    def _bury(self, child: Child, exit_code: int) -> None:
+    def _worker_ended(self, child: Child, exit_code: int) -> None:
         slot, cause = child.slot, policy.exit_cause(child.slot.pid, exit_code)
         booted, worked, message = slot.phase == Phase.READY, bool(slot.busy_at), slot.message
         expected = slot.killed == Killed.SHUTDOWN or (not exit_code and bool(slot.retiring))
@@ -263,5 +263,5 @@ class Tree:
                 else:
                     process.kill_group(pid)
 
-    def is_settled(self) -> bool:
+    def is_empty(self) -> bool:
         return all(slot.phase == Phase.EMPTY for slot in self.board.slots)

@@ -27,7 +27,7 @@ from walq.storage.records import Outcome, Report, State
 from walq.worker.running.run import Run
 
 def execute(self, execute=Run.execute):
-    done = Outcome(self.id, self._token, State.COMPLETED, self._job.due, self._job.due)
+    done = Outcome(self.job.id, self.token, State.COMPLETED, self.job.due, self.job.due)
     self._host.client.storage.record_and_claim(self._host.slot.worker, Report(outcomes=[done]), None, 5)
     execute(self)
 
@@ -36,7 +36,7 @@ Run.execute = execute
 HANDING_BACK_FINISHED_JOBS = """
 from unittest import mock
 from walq.storage.records import Outcome, State
-from walq.worker import recovery
+from walq.worker.keeper import recovery
 
 def record_dead(*arguments, settle=recovery.record_dead):
     with mock.patch.object(recovery, "_completed", lambda cell, *_: Outcome(cell.id, cell.token, State.PENDING)):
@@ -45,14 +45,14 @@ def record_dead(*arguments, settle=recovery.record_dead):
 recovery.record_dead = record_dead
 """
 PASSING_A_WAITING_HEAD = """
-from walq.storage.sql import ordering, settling
+from walq.storage.sql import ordering, outcomes
 
-def _record(session, outcomes, *rest, record=settling._record):
-    settled = record(session, outcomes, *rest)
-    ordering.join_back(session, [job for job, state in settled.items() if state == "scheduled"])
-    return settled
+def _record(session, *rest, record=outcomes._record):
+    recorded = record(session, *rest)
+    ordering.join_back(session, [job for job, state in recorded.items() if state == "scheduled"])
+    return recorded
 
-settling._record = _record
+outcomes._record = _record
 """
 
 

@@ -14,7 +14,7 @@ from ..support.harness import alive, until
 from .support import BASIC, assert_each_ran_once, assert_uncharged, completed, enqueue_range, freeze, held
 
 
-def test_a_worker_killed_in_mid_claim_is_settled_exactly(project):
+def test_a_worker_killed_in_mid_claim_is_recorded_exactly(project):
     project.write(
         BASIC
         + """
@@ -161,7 +161,7 @@ def step(n: int) -> int:
     assert_uncharged(project.client.jobs())
 
 
-def test_a_worker_that_dies_with_its_keeper_is_settled_by_the_next(project):
+def test_a_worker_that_dies_with_its_keeper_is_recorded_by_the_next(project):
     project.write(BASIC, 'lease = "10m"')
     supervisor, job = project.start().ready(), project.task("hold").enqueue()
     worker, keeper = held(project, 1), supervisor.keeper()

@@ -102,7 +102,7 @@ def test_a_job_with_malformed_meta_fails_and_nothing_dies(project, meta, publish
     assert supervisor.events("worker died") + supervisor.events("keeper died") == []
 
 
-def test_a_dead_worker_is_settled_although_its_job_has_malformed_meta(project):
+def test_a_dead_worker_is_recorded_although_its_job_has_malformed_meta(project):
     supervisor, job = project.write(BASIC, "processes = 1").start().ready(), project.task("hold").enqueue()
     worker = held(project, 1)
     drivers.run(project.database, "UPDATE walq_jobs SET meta = '[' WHERE id = ?", [job.id])

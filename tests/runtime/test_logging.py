@@ -157,10 +157,10 @@ def test_a_job_that_expires_in_a_workers_hands_is_announced(tmp_path, caplog):
     now, heard = [1e9], []
     with walq.Client(tmp_path / "queue.db", clock=lambda: now[0]) as client:
         job = walq.task(name="brief", ttl=5)(lambda: None).using(client=client).enqueue()
-        exchange = client.storage.record_and_claim
+        record_and_claim = client.storage.record_and_claim
 
         def slowly(*arguments):
-            result = exchange(*arguments)
+            result = record_and_claim(*arguments)
             now[0] += 6 * len(result.jobs)
             return result
 

@@ -248,7 +248,7 @@ def enqueue_as(project, user, *groups):
 
 def test_a_web_app_in_the_group_enqueues_and_wakes_workers_and_a_stranger_reads_nothing(shared):
     supervisor = start_service(shared)
-    # Without the keeper, nothing but the web app's own ring can wake the worker.
+    # Without the keeper, nothing but the web app's own notification can wake the worker.
     freeze_keeper(supervisor, shared.client)
     for _ in range(2):
         done = enqueue_as(shared, WEB, SERVICE)

@@ -1,4 +1,4 @@
-"""Storage that fails part of the way through a worker's exchange with it."""
+"""Storage that fails part of the way through a worker's recording and claiming."""
 
 import pytest
 

@@ -25,9 +25,9 @@ class BaseClient:
 
     def _open_connection(self) -> Any:
         """The connection of the transaction that the caller is in, if any."""
-        if (job := running.get()) is not None and job._connection is not None:
-            same_queue = self.storage.same_queue(job._client.storage)
-            return job._connection if same_queue else self._connection
+        if (job := running.get()) is not None and job.connection is not None:
+            same_queue = self.storage.same_queue(job.client.storage)
+            return job.connection if same_queue else self._connection
         if lock_holders and self._connection is None and not self.storage.remote:
             return next(filter(None, (holder(self.storage.location) for holder in lock_holders)), None)
         return self._connection
@@ -55,9 +55,9 @@ class BaseClient:
 class RunningJob:
     """What a client must know of the job in whose handler it is called."""
 
-    _client: BaseClient
+    client: BaseClient
     """The worker's."""
-    _connection: Any = None
+    connection: Any = None
     """That of its transaction(), while it is open."""
 
 

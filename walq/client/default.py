@@ -65,7 +65,7 @@ def get_client() -> Client:
     """In a handler, its worker's client. Elsewhere, the default client."""
     global _client
     if (job := running.get()) is not None:
-        return cast(Client, job._client)
+        return cast(Client, job.client)
     if (client := _isolated or _client) is None:
         with _lock:
             client = _client = _client or Client.from_config(config_path())

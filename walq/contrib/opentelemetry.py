@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..base.tracebacks import describe
 from ..definitions.prepared import header_sources
 from ..errors import Snooze
 from ..extras import require
-from ..options import Meta
 from ..runtime import hooks
 from ..runtime.current import CurrentJob
-from ..worker.policy import describe
 
 with require("opentelemetry"):
     from opentelemetry import context, propagate, trace
@@ -62,18 +61,15 @@ def _attributes(job: CurrentJob) -> dict[str, Any]:
         "messaging.destination.name": job.queue,
         "walq.task": job.task,
     }
-    if job._batch is None:
+    if not (batch := job.batch):
         return attributes | {"messaging.message.id": str(job.id), "walq.attempt": job.attempt}
-    return attributes | {"messaging.batch.message_count": len(job._batch)}
+    return attributes | {"messaging.batch.message_count": len(batch)}
 
 
 @contextmanager
 def _span(job: CurrentJob) -> Iterator[None]:
     # From an empty context, so that a job never joins the trace of whoever happens to run the worker.
-    origins = {
-        claimed.id: propagate.extract(Meta.read(claimed.meta).headers, context.Context())
-        for claimed in job._batch or [job._job]
-    }
+    origins = {each.id: propagate.extract(each.headers, context.Context()) for each in job.batch or (job,)}
     links = [
         trace.Link(enqueuer, {"messaging.message.id": str(job_id)})
         for job_id, origin in origins.items()
@@ -89,7 +85,7 @@ def _span(job: CurrentJob) -> Iterator[None]:
         _record(span, job, error)
         raise
     else:
-        for failure in job._failed_items.values() if job._failed_items else [job._refusal]:
+        for failure in job.failures or (None,):
             _record(span, job, failure)
     finally:
         context.detach(token)
@@ -98,11 +94,11 @@ def _span(job: CurrentJob) -> Iterator[None]:
 
 def _record(span: trace.Span, job: CurrentJob, error: BaseException | None) -> None:
     """A timeout fails the run even if the handler hid it. A snooze, a cancellation and a shutdown do not."""
-    if job._interruption == "timeout":
+    if job.interruption == "timeout":
         span.set_attribute("error.type", "timeout")
         span.set_status(trace.StatusCode.ERROR, "timed out")
-    elif job._interruption is not None:
-        span.set_attribute("walq.interrupted", job._interruption)
+    elif job.interruption is not None:
+        span.set_attribute("walq.interrupted", job.interruption)
     elif isinstance(error, Snooze):
         span.set_attribute("walq.snoozed", True)
     elif error is not None:

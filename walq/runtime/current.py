@@ -1,13 +1,15 @@
-"""What a handler can know and do about the job that it is running."""
+"""What a handler or a middleware can know and do about the job that it is running."""
 
 from __future__ import annotations
 
 import math
 import sys
 import time
+from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -29,29 +31,50 @@ def _amount(value: float) -> float:
     raise InvalidOption(f"progress: expected a finite number, not {value!r:.60}")
 
 
-class Host(Protocol):
+class RunState(RunningJob):
+    """What a worker's run shares with its CurrentJob. There is one for every job, so most stays a class default."""
+
     client: Client
-    stopping: bool
+    job: Claimed
+    token: int
+    interruption: str | None = None
+    batch: Sequence[RunState] | None = None
+    """On the first run of a batch: those that began."""
+    failure: BaseException | None = None
+    """Why it fails although the handler returned: `fail_item`, or a result that cannot be stored."""
+    coroutine: Any = None
+    """The asyncio task that is inside an async handler right now."""
+    committed = False
+    locked_out = False
+    """It is waiting for the database, to begin its transaction."""
+    _current: CurrentJob | None = None
+
+    def current(self) -> CurrentJob:
+        """Made on first use, since most jobs never ask."""
+        made = self._current or CurrentJob(self)
+        self._current = self._current or made  # Another of the job's threads may have been quicker.
+        return self._current
+
+    @abstractmethod
+    def is_stopping(self) -> bool: ...
+
+    @abstractmethod
+    def is_final(self, error: BaseException) -> bool: ...
 
 
-class CurrentJob(RunningJob):
-    """For a batch task, this is the batch's first job."""
+class BatchItem(NamedTuple):
+    id: int
+    headers: dict[str, str]
 
-    _client: Client
-    # Made once for every job, so all that is seldom used stays a class default.
-    _interruption: str | None = None
-    _batch: list[Claimed] | None = None
-    _failed_items: dict[int, BaseException] | None = None
+
+class CurrentJob:
+    """The public view of a run. For a batch task, this is the batch's first job."""
+
     _progress: str | None = None
     _progress_at = 0.0
-    _committed = False
-    _locked_out = False
-    """It is waiting for the database, to begin its transaction."""
-    _refusal: Exception | None = None
-    """Why its result cannot be stored."""
 
-    def __init__(self, host: Host, job: Claimed, token: int) -> None:
-        self._host, self._client, self._job, self._token = host, host.client, job, token
+    def __init__(self, run: RunState) -> None:
+        self._run, self._job = run, run.job
 
     @property
     def id(self) -> int:
@@ -82,41 +105,59 @@ class CurrentJob(RunningJob):
     @property
     def parents(self) -> list[Job[Any]]:
         """The jobs named in `after`, by rising id."""
-        return list(self._client._select(Selection(parents_of=self.id)))
+        return list(self._run.client._select(Selection(parents_of=self.id)))
 
     @property
     def stopping(self) -> bool:
         """Whether to wrap up: the worker is shutting down, or the job has timed out or was cancelled."""
-        return self._host.stopping or self._interruption is not None
+        return self._run.is_stopping()
+
+    @property
+    def interruption(self) -> str | None:
+        """Why the handler is being interrupted, if it is: "timeout", "cancel", "shutdown" or "lease"."""
+        return self._run.interruption
+
+    @property
+    def batch(self) -> list[BatchItem]:
+        """The jobs of a batch task's items, in their order. Empty for any other task."""
+        return [BatchItem(run.job.id, Meta.read(run.job.meta).headers) for run in self._run.batch or ()]
+
+    @property
+    def failures(self) -> list[BaseException]:
+        """The errors that the handler did not raise: those given to `fail_item`, or why its result is refused."""
+        return [run.failure for run in self._run.batch or (self._run,) if run.failure is not None]
+
+    def is_final(self, error: BaseException) -> bool:
+        """Whether the job would be left failed, with no retry, if the handler raised this now."""
+        return self._run.is_final(error)
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
         """Report progress. It is stored at most four times a second, and when the run ends."""
         self._progress = msgspec.json.encode(
             Progress(_amount(done), None if total is None else _amount(total), printable(str(note)[:1000]))
         ).decode()
-        if self._connection is None and time.monotonic() > self._progress_at + _PROGRESS_EVERY:
+        if self._run.connection is None and time.monotonic() > self._progress_at + _PROGRESS_EVERY:
             self._store_progress()
 
     def _store_progress(self) -> None:
         if self._progress is not None:
             with suppress(StorageError):
-                self._client.storage.set_progress(self.id, self._token, self._progress)
+                self._run.client.storage.set_progress(self.id, self._run.token, self._progress)
             self._progress, self._progress_at = None, time.monotonic()
 
     def fail_item(self, index: int, error: BaseException) -> None:
         """In a batch task, fail one item as though it had raised `error`, and let the others complete."""
-        if self._batch is None or not 0 <= index < len(self._batch) or not isinstance(error, BaseException):
+        if self._run.batch is None or not 0 <= index < len(self._run.batch) or not isinstance(error, BaseException):
             raise InvalidOption("fail_item takes the index of an item in a batch task's list, and an exception")
-        self._failed_items = self._failed_items or {}
-        self._failed_items[index] = error
+        self._run.batch[index].failure = error
 
     def transaction(self) -> Transaction:
         """A connection whose writes, the jobs enqueued meanwhile and this job's completion commit together."""
-        if self._batch is not None:
+        if self._run.batch is not None:
             raise WalqError("a batch task cannot use transaction(), since its items succeed and fail apart")
-        if self._connection is not None or self._committed:
+        if self._run.connection is not None or self._run.committed:
             raise WalqError("a job has one transaction(), since committing it completes the job")
-        return Transaction(self)
+        return Transaction(self._run)
 
 
 class Transaction:
@@ -124,41 +165,41 @@ class Transaction:
 
     _open: AbstractContextManager[Any]
 
-    def __init__(self, job: CurrentJob) -> None:
-        self._job = job
+    def __init__(self, run: RunState) -> None:
+        self._run = run
 
     def _begin(self, lock_timeout: float = 1.0) -> bool:
-        self._open = self._job._client.storage.transaction(self._job.id, self._job._token, lock_timeout)
-        self._job._locked_out = True
+        self._open = self._run.client.storage.transaction(self._run.job.id, self._run.token, lock_timeout)
+        self._run.locked_out = True
         try:
-            self._job._connection = self._open.__enter__()
+            self._run.connection = self._open.__enter__()
         except DatabaseBusy:
-            if self._job.stopping:
+            if self._run.is_stopping():
                 raise
             return False
-        self._job._locked_out = False
+        self._run.locked_out = False
         return True
 
     def __enter__(self) -> Any:
-        if getattr(self._job, "coroutine", None) and sys.modules["asyncio"]._get_running_loop():
+        if self._run.coroutine and sys.modules["asyncio"]._get_running_loop():
             raise WalqError("in an async handler, write `async with` before transaction()")
         while not self._begin():
             time.sleep(0.05)
-        return self._job._connection
+        return self._run.connection
 
     def __exit__(self, *error: Any) -> None:
-        self._job._connection = None
+        self._run.connection = None
         self._open.__exit__(*error)
-        self._job._committed = error[0] is None
+        self._run.committed = error[0] is None
 
     async def __aenter__(self) -> Any:
         import asyncio
 
-        if not self._job._client.storage.remote:
+        if not self._run.client.storage.remote:
             # On the loop, so that no neighbour runs, and blocks on the lock, between taking it and the block.
             while not self._begin(0.02):
                 await asyncio.sleep(0.02)
-            return self._job._connection
+            return self._run.connection
 
         def undo(begun: asyncio.Future[bool]) -> None:
             if not begun.cancelled() and not begun.exception() and begun.result():
@@ -168,7 +209,7 @@ class Transaction:
             begun = asyncio.get_running_loop().run_in_executor(None, self._begin)
             try:
                 if await asyncio.shield(begun):
-                    return self._job._connection
+                    return self._run.connection
             except asyncio.CancelledError:
                 begun.add_done_callback(undo)
                 raise
@@ -179,12 +220,12 @@ class Transaction:
         self.__exit__(*error)
 
 
-def job_here() -> CurrentJob | None:
-    return cast("CurrentJob | None", running.get())
+def run_here() -> RunState | None:
+    return cast("RunState | None", running.get())
 
 
 def current_job() -> CurrentJob:
     """The job that is being run here."""
-    if (job := job_here()) is None:
+    if (run := run_here()) is None:
         raise WalqError("current_job() works only in a handler that a worker is running, not in a direct call")
-    return job
+    return run.current()

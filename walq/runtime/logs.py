@@ -20,7 +20,7 @@ from .. import events
 from ..base import alerts
 from ..base.text import printable
 from ..config import Log
-from .current import job_here
+from .current import run_here
 from .stderr import Stderr
 
 Line = MutableMapping[str, Any]
@@ -52,9 +52,9 @@ alerts.log = log
 
 
 def _add_context(_: object, method: str, line: Line) -> Line:
-    if (job := job_here()) is not None:
-        line.setdefault("job_id", job.id)
-        line.setdefault("task", job.task)
+    if (run := run_here()) is not None:
+        line.setdefault("job_id", run.job.id)
+        line.setdefault("task", run.job.task)
     line["level"], line["pid"] = "error" if method == "exception" else method, os.getpid()
     return line
 

@@ -18,23 +18,11 @@ from ..errors import InvalidOption
 from ..options import checked_value, fields
 from ..storage.records import FINISHED, State
 from ..worker.deployment import import_modules
-from ..worker.in_process import Worker, _Tree
+from ..worker.in_process import Worker
 from .matching import Expected, describe
 
 _SHOWN = 20
 _MAX_STEPS = 1000
-
-
-class _Worker(Worker):
-    """Remembers when a rate will next let a job go."""
-
-    def _tree(self) -> _Tree:
-        self._latest = super()._tree()
-        return self._latest
-
-    @property
-    def retry_at(self) -> float | None:
-        return self._latest.engine.claims.last.retry_at
 
 
 class IsolatedQueue:
@@ -57,7 +45,7 @@ class IsolatedQueue:
         kept = dict.fromkeys(FINISHED, Keep())
         own = msgspec.structs.replace(loaded, database=os.fspath(database), initialization=(), retention=kept)
         self.client = Client(own, clock=lambda: self._now)
-        self._worker = _Worker(self.client)
+        self._worker = Worker(self.client)
 
     def __enter__(self) -> Self:
         self.client.storage.connect()
@@ -152,7 +140,7 @@ class IsolatedQueue:
         return self._snapshots(ran)
 
     def _next_for_jobs(self) -> float | None:
-        moments = (self.client.storage.advance(), self._worker.retry_at)
+        moments = (self.client.storage.advance(), self._worker._retry_at)
         soonest = min((moment for moment in moments if moment is not None), default=None)
         return None if soonest is None else max(soonest, self._now + 0.001)
 

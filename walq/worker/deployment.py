@@ -43,10 +43,10 @@ def import_modules(config: Config) -> None:
 class Handler:
     """What running a job of one task needs, looked up once."""
 
-    __slots__ = ("batch", "codec", "decode", "function", "is_async", "options")
+    __slots__ = ("codec", "decode", "function", "is_async", "options")
 
     def __init__(self, task: TaskSpec, options: Options) -> None:
-        self.function, self.is_async, self.batch = task.function, task.is_async, task.batch
+        self.function, self.is_async = task.function, task.is_async
         self.codec, self.decode, self.options = task.codec, task.codec.decode, options
 
 

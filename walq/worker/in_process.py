@@ -26,6 +26,7 @@ from .deployment import Deployment, import_modules
 from .keeper import timetable
 from .keeper.keeper import Keeper
 from .running.engine import Engine
+from .running.host import Host
 from .running.threads import refuse_green_threads
 from .scoreboard import Board, Killed, Phase, clock
 from .waiting import Waker
@@ -34,14 +35,15 @@ from .waiting import Waker
 class _Tree:
     """One life of a Worker."""
 
-    def __init__(self, client: Client, deployment: Deployment, pool: Pool, lease: float) -> None:
+    def __init__(self, client: Client, deployment: Deployment, pool: Pool, lease: float, draining: bool) -> None:
         self._board, self._waker, self._ended = Board(1), Waker(), threading.Event()
         self._slot = slot = self._board.slots[0]
         slot.reset(random.SystemRandom().getrandbits(62))
         slot.pid = os.getpid()
-        self.engine = engine = Engine(client, deployment, pool, self._board, slot, self._waker, lease)
+        self.host = host = Host(client, self._board, slot, self._waker)
+        self.engine = Engine(host, deployment, pool, lease, draining)
         config = msgspec.structs.replace(client.config, lease=lease)
-        self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: engine.wake(), self._revoke)
+        self.keeper = Keeper(client.storage, config, self._board, self._waker, lambda _: host.wake(), self._revoke)
         self._threads = [threading.Thread(target=self._keep, name="walq-keeper")]
         if client.storage.remote:
             self._threads.append(threading.Thread(target=self._guard, name="walq-fence"))
@@ -49,7 +51,7 @@ class _Tree:
     def boot(self) -> None:
         try:
             self.engine.start()
-            self.engine.register(self.engine.client.storage.now())
+            self.engine.registration.register(self.host.client.storage.now())
         except BaseException:
             self.engine.close()
             raise
@@ -61,17 +63,17 @@ class _Tree:
         try:
             self.keeper.run(self._ended.is_set)
         except NewerSchema as error:
-            self.engine.refuse(error)
+            self.host.refuse(error)
 
     def _revoke(self, _: object) -> None:
-        self.engine.lose_jobs()
-        self.engine.register()
+        self.host.lose_jobs()
+        self.engine.registration.register()
 
     def _guard(self) -> None:
         """The keeper may be stuck on a database that it cannot reach."""
-        while not self._ended.wait(self.engine.lease / 20):
+        while not self._ended.wait(self.engine.registration.info.lease / 20):
             if 0 < self._slot.fence_at < clock():
-                self.engine.lose_jobs()
+                self.host.lose_jobs()
 
     def end(self) -> None:
         """Hand back whatever the worker still holds."""
@@ -82,9 +84,9 @@ class _Tree:
         self._slot.killed, self._slot.phase = Killed.SHUTDOWN, Phase.DEAD
         with suppress(StorageError):  # Then the lease expires instead.
             self.keeper.record_dead()
-        if not self.engine.abandoned:
+        if not self.host.abandoned:
             self._waker.close()
-            self.engine.waker.close()
+            self.host.waker.close()
 
 
 class Worker:
@@ -111,8 +113,10 @@ class Worker:
         if not all(isinstance(task, Task) for task in self._tasks or ()):
             raise InvalidOption("Worker: tasks: expected the decorated functions themselves")
         self._background: tuple[_Tree, threading.Thread] | None = None
+        self._retry_at: float | None = None
+        """After a drain: when a rate will next let a job go."""
 
-    def _tree(self) -> _Tree:
+    def _tree(self, draining: bool = False) -> _Tree:
         if self._background:
             raise WalqError("this Worker is already running")
         if self.client.config.modules:
@@ -120,7 +124,7 @@ class Worker:
         refuse_green_threads(self.client.config)
         logs.follow_events(logging.getLogger("walq").getEffectiveLevel())
         with self.client._calls:
-            return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease)
+            return _Tree(self.client, Deployment(self.client, self._tasks), self._pool, self._lease, draining)
 
     def start(self) -> None:
         tree = self._tree()
@@ -146,12 +150,12 @@ class Worker:
             return
         seconds = self.client.config.shutdown_timeout if timeout is None else parse_duration(timeout)
         (tree, thread), self._background = self._background, None
-        tree.engine.stop()
+        tree.host.stop()
         thread.join(seconds)
         if thread.is_alive():
-            tree.engine.watchdog.interrupt_all("shutdown")
+            tree.host.watchdog.interrupt_all("shutdown")
             thread.join(self.client.config.kill_grace)
-            tree.engine.abandoned = True
+            tree.host.abandoned = True
         tree.end()
 
     def __enter__(self) -> Self:
@@ -172,15 +176,15 @@ class Worker:
             return thread.submit(self._drain).result()
 
     def _drain(self) -> int:
-        tree, storage = self._tree(), self.client.storage
-        engine, seen = tree.engine, [-1]
+        tree, storage = self._tree(draining=True), self.client.storage
+        host, claims, seen = tree.host, tree.engine.claims, [-1]
 
         def finished() -> bool:
             """Nothing was claimed since the last time that all due jobs were released."""
-            last = engine.claims.last
-            if seen[0] == engine.claimed and not (last.evicted or last.unfinished or engine.board.notices):
-                engine.stop()
-            seen[0] = engine.claimed
+            last = claims.last
+            if seen[0] == claims.claimed and not (last.evicted or last.unfinished or host.board.notices):
+                host.stop()
+            seen[0] = claims.claimed
             release_due()
             return True
 
@@ -189,14 +193,14 @@ class Worker:
             while (due := timetable.Timetable(storage).advance()) is not None and due <= now:
                 pass
 
-        engine.draining, engine.when_idle = True, finished
         tree.boot()
         try:
             tree.keeper.tend_leases()
             release_due()
-            engine.run()
+            tree.engine.run(finished)
         finally:
             tree.end()
-        if engine.interrupted_by:
-            raise engine.interrupted_by
-        return engine.claimed - engine.claims.unstarted
+        self._retry_at = claims.last.retry_at
+        if host.interrupted_by:
+            raise host.interrupted_by
+        return claims.claimed - claims.unstarted

@@ -3,46 +3,25 @@
 import os
 import random
 import signal
-import traceback
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..base import tracebacks
 from ..base.units import format_duration
 from ..errors import Fatal, LeaseLost, Snooze
 from ..options import Options
 from ..storage.records import Failure, Held, Outcome, State
 
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_CAUSE_CHARACTERS = 2000
-_TRACEBACK_CHARACTERS = 32_000
 _BUSY_DELAY = 1.0
 _MOST_BUSY = 5
 _MOST_SUSPECTED = 10
 _chance = random.SystemRandom().random
 
 
-def _storable(text: str, limit: int) -> str:
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
 def describe(error: BaseException) -> tuple[str, str]:
-    """The cause and traceback of any exception at all, as text that can be stored."""
-    cause, trace = type(error).__name__, ""
-    try:
-        cause += f": {text}" if (text := str(error)) else ""
-    except BaseException:
-        cause += ": <its text cannot be printed>"
-    try:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
-            frames = frames.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, frames))
-    except BaseException:
-        trace = cause
-    return _storable(cause, _CAUSE_CHARACTERS), _storable(trace, _TRACEBACK_CHARACTERS)
+    """The cause, and the traceback from where it leaves the worker's own code."""
+    return tracebacks.describe(error, hidden=(os.path.dirname(__file__) + os.sep,))
 
 
 def timeout_cause(options: Options) -> str:
@@ -117,7 +96,7 @@ def vanished(job: Held, now: float, cause: str, options: Options, alone: bool) -
 
 def refused(job: Held, outcome: Outcome, now: float, error: Exception) -> Outcome:
     """The database will never take this outcome."""
-    cause = _storable(f"the database refused to record the job as {outcome.state}: {error}", _CAUSE_CHARACTERS)
+    cause = tracebacks.storable(f"the database refused to record the job as {outcome.state}: {error}")
     failure = Failure(now, job.attempts + 1, "error", cause)
     ran = outcome.started is not None
     return Outcome(job.id, job.token, State.FAILED, outcome.started, now, failure=failure, attempted=ran)

@@ -7,7 +7,7 @@ worker marks the cell RUNNING and *then* reads the clock; past `start_by`, it un
 start. The keeper reads the clock and *then* the cells. So a cell still HELD after `start_by` plus MARGIN can
 never start, and the keeper needs no memory of its own to know it: it may die at any point.
 
-A dead worker's slot is reused only after the keeper has committed its settlement.
+A dead worker's slot is reused only after the keeper has recorded the outcomes of its jobs.
 """
 
 import mmap
@@ -26,6 +26,9 @@ clock = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 
 MARGIN = 0.005
 """Far longer than one core's store takes to reach another."""
+
+START_SOON = 0.04
+"""A job that waits behind others starts this soon after its claim, or goes back."""
 
 SUSPENSION = 0.5
 """A process that wakes this much later than it meant to was suspended, and that time counts against no job."""
@@ -162,13 +165,13 @@ class Slot(_Shared):
     ending_since = _Field(float)
     """When its last job was recorded, and only stop hooks and the interpreter's own exit were left."""
     idle = _Field(int)
-    """Waiting for a ring, with room for a job."""
+    """Waiting to be notified, with room for a job."""
     claiming = _Field(int)
     batching = _Field(int)
     """Holding jobs that it cannot start at once."""
     busy_at = _Field(float)
     pauses_until = _Field(float)
-    """When it will next claim, while it lets a trickle of jobs gather."""
+    """When it will next claim, while it lets a trickle of jobs build up."""
     drained_at = _Field(float)
     """When the latest claim began that found nothing to run, now or once a rate allows."""
     trouble = _Text(_TROUBLE_AT, _HEADER - _TROUBLE_AT)

@@ -39,7 +39,7 @@ class Waker:
 
 
 class QueueListener:
-    """Waits for a ring or a wake. With None for `queues`, only for a wake. A broken listener is replaced."""
+    """Waits to be notified or woken. With None for `queues`, only to be woken. A broken listener is replaced."""
 
     def __init__(self, storage: WorkerStorage, queues: tuple[str, ...] | None, waker: Waker) -> None:
         self._storage, self._queues, self._waker = storage, queues, waker
@@ -61,7 +61,7 @@ class QueueListener:
                 self._epoll.register(self._listener.fileno(), select.EPOLLIN)
 
     def mend(self) -> bool:
-        """Listen again if the listener broke, and say whether it was whole: if not, rings were missed."""
+        """Listen again if the listener broke, and say whether it was whole: if not, notifications were missed."""
         if getattr(self._listener, "stale", False):
             self._drop()
         if self._listener is not None or self._queues is None:
@@ -73,7 +73,7 @@ class QueueListener:
         return False
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether anything but the time ended the wait. A ring that another worker takes first does not."""
+        """Whether anything but the time ended the wait. A notification that another worker takes first does not."""
         if not self.mend():
             return True
         woken = False

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from traceback import format_exception
 from typing import Any, cast
 
+from ...client.default import get_client
 from ...client.job import to_datetime
 from ...runtime.current import current_job
-from ...storage.records import State
 from . import results
 from .api import (
     Status,
@@ -28,32 +28,19 @@ class _Attempt:
     """Receivers that raise are logged by Django and, like walq's own listeners, change no outcome."""
 
     def __init__(self, task: Task[..., Any]) -> None:
-        self._run = run = current_job()
-        self._client = run._host.client
-        self._result = results.from_job(task, self._client.get(run.id))
+        self._job, self._client = current_job(), get_client()
+        self._result = results.from_job(task, self._client.get(self._job.id))
         self._sender = type(self._result.task.get_backend())
         self.context = (TaskContext(task_result=self._result),) if task.takes_context else ()
         signals.task_started.send_robust(self._sender, task_result=self._result)
-
-    def succeeded(self, value: Any) -> None:
-        self._finish(Status.SUCCESSFUL, value)
 
     def raised(self, error: BaseException) -> None:
         """Call this while handling the error, which Django's log and error trackers then pick up."""
         path, traceback = f"{type(error).__module__}.{type(error).__qualname__}", "".join(format_exception(error))
         self._result.errors.append(TaskError(exception_class_path=path, traceback=traceback))
-        self._finish(Status.FAILED if self._is_last(error) else Status.READY, None)
+        self.finish(Status.FAILED if self._job.is_final(error) else Status.READY, None)
 
-    def _is_last(self, error: BaseException) -> bool:
-        from ...worker import policy
-        from ...worker.running.run import Run
-
-        run = cast(Run, self._run)
-        if run._interruption not in (None, "timeout") or isinstance(error, KeyboardInterrupt):
-            return False
-        return policy.raised(run.id, run._token, run.attempt, 0.0, 0.0, error, run.options).state == State.FAILED
-
-    def _finish(self, status: Status, value: Any) -> None:
+    def finish(self, status: Status, value: Any) -> None:
         at = None if status == Status.READY else results.local(to_datetime(self._client.storage.now()))
         results.update(self._result, {"status": status, "finished_at": at, "_return_value": value})
         signals.task_finished.send_robust(self._sender, task_result=self._result)
@@ -69,7 +56,7 @@ def handler(task: Task[..., Any]) -> Callable[..., Any]:
         except BaseException as error:
             attempt.raised(error)
             raise
-        attempt.succeeded(value)
+        attempt.finish(Status.SUCCESSFUL, value)
         return value
 
     async def run_async(*args, **kwargs):  # type: ignore[no-untyped-def]
@@ -82,7 +69,7 @@ def handler(task: Task[..., Any]) -> Callable[..., Any]:
                 except BaseException as error:
                     await sync_to_async(attempt.raised)(error)
                     raise
-                await sync_to_async(attempt.succeeded)(value)
+                await sync_to_async(attempt.finish)(Status.SUCCESSFUL, value)
                 return value
             finally:
                 await sync_to_async(connections.close_all)()

@@ -14,8 +14,7 @@ from ...storage import KEEPER, KeeperStorage
 from ...storage.protocol import CLOCK_SLACK, DataRefused
 from ...storage.records import Report
 from ..refused import record_apart
-from ..running.claims import START_SOON
-from ..scoreboard import Board, Phase, Slot, clock
+from ..scoreboard import START_SOON, Board, Phase, Slot, clock
 from ..troubles import Troubles
 from ..waiting import QueueListener, Waker
 from . import recovery, timetable

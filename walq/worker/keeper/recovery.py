@@ -14,8 +14,7 @@ from ...storage.protocol import DataRefused
 from ...storage.records import Failure, Held, Outcome, Report, State, WorkerRecord
 from .. import policy
 from ..refused import record_apart
-from ..running.claims import START_SOON
-from ..scoreboard import DONE, HELD, MARGIN, RECORDING, RUNNING, Cell, Killed, Slot, clock
+from ..scoreboard import DONE, HELD, MARGIN, RECORDING, RUNNING, START_SOON, Cell, Killed, Slot, clock
 
 
 def _completed(cell: Cell, results: Mapping[int, str], epoch: float) -> Outcome:

@@ -5,36 +5,33 @@ Where a busy lock or a slow disk makes the transaction itself dear, they grow to
 Outcomes stay here, and on the scoreboard, until a transaction has taken them.
 """
 
-from __future__ import annotations
-
 import gc
 import random
+import sys
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
+from ...config import Pool
 from ...errors import DatabaseBusy, StorageError
 from ...runtime.logs import Trouble
 from ...storage.protocol import DataRefused, NewerSchema
 from ...storage.records import Batch, ClaimResult, CompletedJobs, Report, Request
 from .. import troubles
+from ..deployment import Deployment
 from ..isolation import ISOLATED, LOOK, Isolation
 from ..refused import record_apart
-from ..scoreboard import MAX_CLAIM, Board, clock
+from ..scoreboard import MAX_CLAIM, START_SOON, clock
 from .announce import announce
+from .conditions import Conditions
+from .host import Host
 from .pacing import Pacing
 from .run import Run
 from .run_times import RunTimes
 
-if TYPE_CHECKING:
-    from .engine import Engine
-
 BUDGET = 0.005
 MOST_BUDGET = 0.045
 _LATEST_START = 0.033
-START_SOON = 0.04
-"""A job that waits behind others starts this soon after its claim, or goes back."""
 START_AT_ONCE = 1.0
-"""The same for a job that waits for nothing but the processor."""
+"""A job that waits for nothing but the processor starts this soon after its claim, or goes back."""
 FENCE = 0.75
 """The part of a lease after which a host that may be cut off stops its jobs."""
 
@@ -43,7 +40,8 @@ _SYNC_AGAIN = 0.25
 _PASS_ON_AGAIN = 0.25
 _JOB_OVERHEAD = 2e-6
 _COMMIT_COST = 3e-4
-_STREAK = 0.001
+_SAME_MOMENT = 0.001
+"""Jobs that start and finish this close together are recorded with the same times."""
 _is_ordered = attrgetter("ordered")
 
 
@@ -54,16 +52,20 @@ def _send_back(runs: list[Run]) -> None:
 
 
 class Claims:
-    def __init__(self, engine: Engine, board: Board) -> None:
-        self._engine, self._slot, self._storage = engine, engine.slot, engine.client.storage
+    def __init__(
+        self, host: Host, deployment: Deployment, pool: Pool, conditions: Conditions, lease: float, draining: bool
+    ) -> None:
+        self._host, self._slot, self._storage = host, host.slot, host.client.storage
+        self._deployment, self._pool, self._conditions = deployment, pool, conditions
+        self._fence, self.draining = lease * FENCE, draining
         self.report = Report()
         self._cells: list[int] = []
         self._failures: list[Run] = []
-        self._streaks: dict[tuple[str, str], CompletedJobs] = {}
+        self._completed: dict[tuple[str, str], CompletedJobs] = {}
         self._moment = (0, 0.0, 0.0)
-        """The token and the times that those streaks share."""
+        """The token and the times that those jobs share."""
         self._epoch = 0.0
-        run_times = RunTimes(engine.handlers)
+        run_times = RunTimes(deployment.handlers)
         self._costs, self._learn = run_times.costs, run_times.learn
         self._limit = 1
         self._overhead = 0.0
@@ -74,17 +76,17 @@ class Claims:
         self._tokens = random.Random()
         self._busy, self._broken = Trouble("reaching the database", after=5), Trouble("writing to the database")
         self._collect_at = self._pass_on_at = self._broken_since = 0.0
-        self._isolation, self._barred = Isolation(board, self._slot), False
-        self.pacing = Pacing(self._slot, engine.peers)
+        self._isolation, self._barred = Isolation(host.board, self._slot), False
+        self.pacing = Pacing(self._slot, host.peers)
         self.unsynced = False
         self.must_sync = False
         """The latest claim has a job of an ordered group, which may start only once the one before it is durable."""
-        self.unstarted = 0
+        self.claimed = self.unstarted = 0
         self.last = ClaimResult(0.0)
 
     def add(self, run: Run) -> None:
         """Take in a run that has ended."""
-        job = run._job
+        job = run.job
         self._cells.append(run.cell)
         if run.outcome is not None:
             self.report.outcomes.append(run.outcome)
@@ -92,42 +94,49 @@ class Claims:
             if run.started:
                 self._failures.append(run)
                 self._learn(job.task, run.finished - run.started + _COMMIT_COST)
-            elif 0 < run.start_by == self._promised and not self._engine.stopping:
+            elif 0 < run.start_by == self._promised and not self._host.stopping:
                 self._promised = 0.0
                 self._rate_slack = min(self._rate_slack * 2, 5.0)
             return
         started, finished = run.started + self._epoch, run.finished + self._epoch
         token, began, ended = self._moment
-        if token != run._token or finished - ended >= _STREAK or not -_STREAK < started - began < _STREAK:
-            token, began, ended = self._moment = (run._token, started, finished)
-            self._streaks = {}
-        if (streak := self._streaks.get((job.queue, job.task))) is None:
-            streak = self._streaks[job.queue, job.task] = CompletedJobs(
+        if token != run.token or finished - ended >= _SAME_MOMENT or not -_SAME_MOMENT < started - began < _SAME_MOMENT:
+            token, began, ended = self._moment = (run.token, started, finished)
+            self._completed = {}
+        if (done := self._completed.get((job.queue, job.task))) is None:
+            done = self._completed[job.queue, job.task] = CompletedJobs(
                 token, job.queue, job.task, began, ended, [], {}
             )
-            self.report.completed.append(streak)
-        streak.ids.append(job.id)
-        streak.ran += finished - started
-        streak.waited += started - job.due
+            self.report.completed.append(done)
+        done.ids.append(job.id)
+        done.ran += finished - started
+        done.waited += started - job.due
         if run.result is not None:
-            streak.results[job.id] = run.result
+            done.results[job.id] = run.result
 
-    def _learn_from_streaks(self) -> None:
+    def _learn_from_completed(self) -> None:
         totals: dict[str, tuple[float, int]] = {}
-        for streak in self.report.completed:
-            seconds, jobs = totals.get(streak.task, (0.0, 0))
-            totals[streak.task] = (seconds + streak.ran, jobs + len(streak.ids))
+        for done in self.report.completed:
+            seconds, jobs = totals.get(done.task, (0.0, 0))
+            totals[done.task] = (seconds + done.ran, jobs + len(done.ids))
         for task, (seconds, jobs) in totals.items():
             self._learn(task, seconds / jobs + _JOB_OVERHEAD)
 
+    def jobs_left(self) -> int:
+        return sys.maxsize if self._pool.max_jobs is None else self._pool.max_jobs - self.claimed
+
+    def next_chance(self) -> float | None:
+        """Seconds until a condition or a rate may let a job go."""
+        waits = [self._conditions.next_check(), self.last.retry_at and self.last.retry_at - self._storage.now()]
+        return min((wait for wait in waits if wait is not None), default=None)
+
     def request(self, width: int, suspects: str = "take") -> Request:
         """For a worker that can start `width` jobs at once."""
-        engine, pool = self._engine, self._engine.pool
-        self._learn_from_streaks()
-        batches = engine.deployment.batches
-        barred = engine.conditions.barred() | {task for task, b in batches.items() if b.size > self._slot.room}
-        limit = min(max(self._limit, width), MAX_CLAIM, self._slot.room, engine.jobs_left())
-        idle_peers = sum(peer.idle for peer in engine.peers())
+        pool, batches = self._pool, self._deployment.batches
+        self._learn_from_completed()
+        barred = self._conditions.barred() | {task for task, b in batches.items() if b.size > self._slot.room}
+        limit = min(max(self._limit, width), MAX_CLAIM, self._slot.room, self.jobs_left())
+        idle_peers = sum(peer.idle for peer in self._host.peers())
         # On a server, each wake-up costs every host a look.
         if pass_on := bool(idle_peers or self.last.emptied or not self.last.jobs or clock() > self._pass_on_at):
             self._pass_on_at = clock() + _PASS_ON_AGAIN
@@ -145,9 +154,9 @@ class Claims:
             serial=pool.concurrency == 1,
             pass_on=pass_on or not self._storage.remote,
             idle_peers=idle_peers,
-            rates=engine.deployment.rates,
+            rates=self._deployment.rates,
             start_within=self._rate_slack,
-            batches={task: Batch(b.size, 0.0) for task, b in batches.items()} if engine.draining else batches,
+            batches={task: Batch(b.size, 0.0) for task, b in batches.items()} if self.draining else batches,
             suspects=suspects,
         )
 
@@ -167,7 +176,7 @@ class Claims:
         try:
             result = self.last = self._record_and_claim(request, lock_timeout)
         except NewerSchema as error:
-            self._engine.refuse(error)
+            self._host.refuse(error)
             return None
         except (StorageError, ExceptionGroup) as error:
             self._failed(error, request)
@@ -181,10 +190,10 @@ class Claims:
         # A mere hand-back needs no sync, which on a very slow disk would make the next jobs late in their turn.
         self.unsynced |= bool(self.report.completed or self._failures)
         slot.release(self._cells)
-        failures, self._failures, self._cells, self._streaks, self.report = self._failures, [], [], {}, Report()
+        failures, self._failures, self._cells, self._completed, self.report = self._failures, [], [], {}, Report()
         for run in failures:
             assert run.outcome is not None
-            announce(run.outcome, result.recorded.get(run.id), run.task, run.queue)
+            announce(run.outcome, result.recorded.get(run.job.id), run.job)
         if result.error:
             self._failed(result.error, request)
             return None
@@ -194,7 +203,7 @@ class Claims:
             return self._hold_in_isolation(request, result, began)
         if request:
             self._isolation.release()
-        if request and not self._engine.draining:
+        if request and not self.draining:
             self.pacing.claimed(len(result.jobs), result.emptied)
         if request and result.jobs:
             return self._hold(request, result, began)
@@ -247,31 +256,30 @@ class Claims:
         return _SYNC_AGAIN
 
     def pause(self) -> float:
-        """How long to wait after an exchange that gave None."""
+        """How long to wait after `record_and_claim` gave None."""
         if self._barred:
             return LOOK
         return min(0.01 * 2 ** min(self._broken.failures, 8), 1.0) if self._broken.failures else 0.005
 
     def _hold_in_isolation(self, request: Request, result: ClaimResult, began: float) -> list[Run]:
         """The job is this worker's only one, so nothing is held up by waiting here."""
-        engine = self._engine
 
         def wait(seconds: float) -> bool:
-            engine.waker.sleep(seconds)
-            return not engine.stopping
+            self._host.waker.sleep(seconds)
+            return not self._host.stopping
 
         self.sync()
         may_start = self._isolation.reserve(result.jobs[0], wait)
-        renewed = self._slot.fence_at - engine.lease * FENCE if self._storage.remote else clock()
+        renewed = self._slot.fence_at - self._fence if self._storage.remote else clock()
         runs = self._hold(request, result, max(began, renewed))
         if not may_start:
             _send_back(runs)
         return runs
 
     def _hold(self, request: Request, result: ClaimResult, began: float) -> list[Run]:
-        engine, slot, jobs, now = self._engine, self._slot, result.jobs, clock()
+        host, slot, jobs, now = self._host, self._slot, result.jobs, clock()
         self._epoch = self._storage.now() - now
-        safe_until = began + engine.lease * FENCE
+        safe_until = began + self._fence
         if self._storage.remote:
             slot.fence_at = max(slot.fence_at, safe_until)
         together = jobs[0].task in request.batches
@@ -286,14 +294,15 @@ class Claims:
             self._rate_slack = max(self._rate_slack * 0.8, _RATE_SLACK)
         cells = slot.hold(request.token, zip([job.id for job in jobs], start_by, strict=True))
         slot.busy_at, slot.batching = now, len(jobs) > at_once
-        if slot.batching:
-            engine.alert_keeper()
+        if slot.batching and host.board.dozing:
+            host.board.dozing = False
+            host.keeper.wake()
         self._size_next(result, request)
         self.must_sync = any(map(_is_ordered, jobs))
         self.unsynced |= self.must_sync
-        engine.claimed += len(jobs)
-        token = request.token
-        runs = [Run(engine, job, token, cell, by) for job, cell, by in zip(jobs, cells, start_by, strict=True)]
+        self.claimed += len(jobs)
+        token, handlers = request.token, self._deployment.handlers
+        runs = [Run(host, handlers[j.task], j, token, c, by) for j, c, by in zip(jobs, cells, start_by, strict=True)]
         if together:
             runs[0].members = runs
             return runs[:1]

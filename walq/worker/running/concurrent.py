@@ -4,34 +4,31 @@ The dispatcher is a coroutine on that loop. A local database is called from the 
 each row read under the write lock would wait its turn for the GIL.
 """
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ...storage.records import Outcome, State
-from ..scoreboard import DONE, STATE, clock
-from .claims import START_SOON
+from ..scoreboard import DONE, START_SOON, STATE, clock
+from .announce import deliver
+from .loop import Loop
 from .run import Run
-
-if TYPE_CHECKING:
-    from .engine import Engine
 
 T = TypeVar("T")
 
 _LOCK_TIMEOUT = 0.02
-_GATHER = 0.01
-"""How long small outcomes may gather while there are still jobs to start."""
+_RECORD_WITHIN = 0.01
+"""How long small outcomes may wait while there are still jobs to start."""
 
 
-class _SuspectPatience:
+class _SuspectWait:
     """A suspect must run alone. A busy worker waits a while to become empty, then works past it a while.
 
     The wait doubles each time, so that it ends up longer than any job.
@@ -53,14 +50,15 @@ class _SuspectPatience:
         self._since = self._since or clock()
 
 
-class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._claims, self._loop = engine, engine.claims, engine.loop()
+@dataclass
+class ConcurrentLoop(Loop):
+    def __post_init__(self) -> None:
+        self._loop, self._concurrency = self._host.loop(), self._registration.info.concurrency
         self._ready: deque[Run] = deque()
         self._ended: deque[Run] = deque()
         self._held = 0
         """Runs that are ready, under way, or ended and not yet taken in."""
-        self._free = engine.pool.concurrency
+        self._free = self._concurrency
         self._alone = False
         self._lock = threading.Lock()
         self._handoff: SimpleQueue[Run | None] = SimpleQueue()
@@ -68,13 +66,16 @@ class Dispatcher:
         self._coroutines: set[asyncio.Task[None]] = set()
         self._attention = asyncio.Event()
         self._called = False
-        self._suspects = _SuspectPatience()
+        self._suspects = _SuspectWait()
         self._helper = ThreadPoolExecutor(1, "walq-database")
         self._context = copy_context()
 
-    async def work(self) -> None:
+    def work(self) -> None:
+        self._host.run_on_loop(self._dispatch())
+
+    async def _dispatch(self) -> None:
         try:
-            while not self._engine.abandoned and await self._turn():
+            while not self._host.abandoned and await self._turn():
                 pass
         finally:
             for _ in range(self._threads):
@@ -83,15 +84,15 @@ class Dispatcher:
 
     async def _turn(self) -> bool:
         """Record, claim, start and wait. Returns whether to go on."""
-        engine, claims = self._engine, self._claims
-        self._take_in()
-        engine.tidy(alone=not self._held)
-        claiming = engine.may_claim()
+        host, claims = self._host, self._claims
+        self._collect()
+        host.tidy(alone=not self._held)
+        claiming = self._may_claim()
         if not (claiming or self._held or claims.report):
             return False
-        if claiming and engine.wants_notices():
-            engine.notices.deliver(await self._write(engine.notices.take))
-        width = 0 if self._ready or self._alone else min(engine.pool.concurrency - self._held, engine.slot.room)
+        if claiming and self._wants_notices():
+            deliver(await self._write(self._take_notices))
+        width = 0 if self._ready or self._alone else min(self._concurrency - self._held, host.slot.room)
         request = claims.request(width, self._suspects.stance(not self._held)) if claiming and width > 0 else None
         runs = await self._write(partial(claims.record_and_claim, request)) if request or claims.report else []
         if runs is None:
@@ -102,7 +103,7 @@ class Dispatcher:
             if pause := claims.hold_back_if_unsynced(runs):
                 await asyncio.sleep(pause)
         if runs:
-            self._alone = bool(runs[0]._job.suspect)
+            self._alone = bool(runs[0].job.suspect)
             self._held += len(runs)
             self._ready += runs
             self._start_ready()
@@ -110,70 +111,70 @@ class Dispatcher:
             await self._loop.run_in_executor(self._helper, claims.sync)
         if runs:
             await asyncio.sleep(claims.pacing.pause())
-        elif request and not self._held and engine.when_idle():
+        elif request and not self._held and self._when_idle():
             pass
-        elif claiming and engine.board.notices:
+        elif claiming and host.board.notices:
             await asyncio.sleep(0)
         elif request and claims.last.suspect_next:
             self._suspects.met()
             await self._wait(0.25, listen=False)
         elif request:
-            await self._wait(engine.after_claim(), listen=True)
-            while not self._ended and engine.may_claim() and (pause := claims.pacing.stand_back()):
+            await self._wait(self._longest_wait(), listen=True)
+            while not self._ended and self._may_claim() and (pause := claims.pacing.stand_back()):
                 await self._wait(pause, listen=False)
         elif self._held:
-            await self._wait(_GATHER if self._ready else 0.25, listen=False)
+            await self._wait(_RECORD_WITHIN if self._ready else 0.25, listen=False)
         return True
 
     async def _write(self, write: Callable[[float], T]) -> T:
         """`write` takes the seconds that it may wait for the database."""
-        if self._engine.client.storage.remote:
+        if self._host.client.storage.remote:
             return await self._loop.run_in_executor(self._helper, write, 1.0)
-        self._engine.slot.writing_since = clock()
+        self._host.slot.writing_since = clock()
         try:
             return write(_LOCK_TIMEOUT)
         finally:
-            self._engine.slot.writing_since = 0.0
+            self._host.slot.writing_since = 0.0
 
-    def _take_in(self) -> None:
+    def _collect(self) -> None:
         self._called = False
         self._attention.clear()
         with self._lock:
-            while self._ready and (self._engine.stopping or clock() > self._ready[-1].start_by + START_SOON):
+            while self._ready and (self._host.stopping or clock() > self._ready[-1].start_by + START_SOON):
                 run = self._ready.pop()
                 for member in run.members or (run,):
-                    member.outcome = Outcome(member.id, member._token, State.PENDING)
+                    member.outcome = Outcome(member.job.id, member.token, State.PENDING)
                 self._ended.append(run)
         while self._ended:
-            self._engine.ended(self._ended.popleft())
+            self._take_in(self._ended.popleft())
             self._held -= 1
         self._start_ready()
         self._alone &= bool(self._held)
-        self._engine.slot.batching = bool(self._ready)
+        self._host.slot.batching = bool(self._ready)
         if self._held:
-            self._engine.slot.busy_at = clock()
-        self._engine.slot.turned_at = clock()
+            self._host.slot.busy_at = clock()
+        self._host.slot.turned_at = clock()
 
     async def _wait(self, seconds: float | None, listen: bool) -> None:
-        engine, loop = self._engine, self._loop
-        if self._ended or (listen and (not engine.listener.mend() or not engine.may_claim())):
+        host, loop, listener = self._host, self._loop, self._registration.listener
+        if self._ended or (listen and (not listener.mend() or not self._may_claim())):
             await asyncio.sleep(0)
             return
 
         def heard() -> None:
             if not listen:
-                engine.waker.clear()
-            if not listen or engine.listener.wait(0):
+                host.waker.clear()
+            if not listen or listener.wait(0):
                 self._attention.set()
 
-        descriptor = engine.listener.fileno() if listen else engine.waker.reader
+        descriptor = listener.fileno() if listen else host.waker.reader
         timer = None if seconds is None else loop.call_later(seconds, self._attention.set)
         loop.add_reader(descriptor, heard)
-        engine.slot.idle = listen
+        host.slot.idle = listen
         try:
             await self._attention.wait()
         finally:
-            engine.slot.idle = False
+            host.slot.idle = False
             loop.remove_reader(descriptor)
             if timer:
                 timer.cancel()
@@ -204,7 +205,7 @@ class Dispatcher:
             self._free += 1
         if self._ready:
             self._start_ready()
-        if not self._ready or self._engine.words[run.cell + STATE] != DONE:
+        if not self._ready or self._host.words[run.cell + STATE] != DONE:
             self._attention.set()
 
     def _serve(self) -> None:
@@ -212,7 +213,7 @@ class Dispatcher:
         run = self._handoff.get()
         while run is not None:
             self._context.copy().run(run.execute)
-            small = self._engine.words[run.cell + STATE] == DONE
+            small = self._host.words[run.cell + STATE] == DONE
             with self._lock:
                 self._ended.append(run)
                 run = self._ready.popleft() if self._ready and not self._ready[0].handler.is_async else None
@@ -221,7 +222,7 @@ class Dispatcher:
                     self._idle_threads += 1
             if (run is None or not small) and not self._called and not self._loop.is_closed():
                 self._called = True
-                self._engine.check_descriptors()  # Without them, the loop would never hear the call.
+                self._host.check_descriptors()  # Without them, the loop would never hear the call.
                 self._loop.call_soon_threadsafe(self._attend)
             run = run or self._handoff.get()
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 import threading
 from contextlib import ExitStack, suppress
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ... import events
 from ...base.units import format_duration
@@ -15,16 +16,14 @@ from ...client.base import running
 from ...errors import DatabaseBusy, Fatal, InvalidArguments, StorageError
 from ...options import Meta, Options
 from ...runtime import hooks
-from ...runtime.current import CurrentJob
 from ...storage.protocol import CutShort
 from ...storage.records import Claimed, Failure, Outcome, State
 from .. import policy
+from ..deployment import Handler
 from ..scoreboard import DEADLINE, DONE, FINISHED, HELD, RECORDING, RUNNING, STARTED, STATE, clock
-
-if TYPE_CHECKING:
-    import asyncio
-
-    from .engine import Engine
+from .announce import log_outcome
+from .host import Host
+from .watchdog import Watched
 
 _started = events.listeners[events.JobStarted]
 _completed = events.listeners[events.JobCompleted]
@@ -35,31 +34,32 @@ _DEPLOY_SECONDS = 15 * 60.0
 """How long after it was first due a job may wait for the code that it was enqueued for."""
 
 
-class Run(CurrentJob):
+class Run(Watched):
     """A run ends with an `outcome`, or with `finished` set and none, which means that it completed."""
 
-    _host: Engine
-    started = finished = deadline = interrupted_at = 0.0
+    batch: list[Run] | None
+    finished = 0.0
     result: str | None = None
     outcome: Outcome | None = None
     members: list[Run] | None = None
     """On the first run of a batch: all of them."""
-    leader: Run | None = None
-    """On each run of a batch that is under way: the first."""
-    _running: list[Run]
-    thread = 0
-    """The thread that is inside a plain handler right now, and so may be interrupted."""
-    coroutine: asyncio.Task[Any] | None = None
-    delivered = False
 
-    def __init__(self, host: Engine, job: Claimed, token: int, cell: int, start_by: float) -> None:
-        self._host, self._client, self._job, self._token = host, host.client, job, token
-        self.cell, self.start_by, self.handler = cell, start_by, host.handlers[job.task]
+    def __init__(self, host: Host, handler: Handler, job: Claimed, token: int, cell: int, start_by: float) -> None:
+        self._host, self.client, self.job, self.token = host, host.client, job, token
+        self.cell, self.start_by, self.handler = cell, start_by, handler
 
     @property
     def options(self) -> Options:
-        meta = self._job.meta
+        meta = self.job.meta
         return self.handler.options if meta is None else Meta.read(meta).over(self.handler.options)
+
+    def is_stopping(self) -> bool:
+        return self._host.stopping or self.interruption is not None
+
+    def is_final(self, error: BaseException) -> bool:
+        if self.interruption not in (None, "timeout") or isinstance(error, KeyboardInterrupt):
+            return False
+        return self._raised(error).state == State.FAILED
 
     def execute(self) -> None:
         """Run a plain handler. Call this in a context of the job's own."""
@@ -76,7 +76,7 @@ class Run(CurrentJob):
                     value = self.handler.function(*arguments[0], **arguments[1])
             finally:
                 self.thread = 0
-                if self._interruption is not None:
+                if self.interruption is not None:
                     self._host.watchdog.withdraw()
         except BaseException as raised:
             error = raised
@@ -84,8 +84,6 @@ class Run(CurrentJob):
 
     async def execute_async(self) -> None:
         """Run an async handler, as an asyncio task of the job's own."""
-        import asyncio
-
         if (arguments := self._begin() if self.members is None else self._begin_batch()) is None:
             return
         value = error = None
@@ -99,29 +97,29 @@ class Run(CurrentJob):
         except BaseException as raised:
             error = raised
         self.coroutine = None
-        if self._interruption is not None:
+        if self.interruption is not None:
             await self._host.threads.outlast(self)
         self._end(value, error)
 
     def _middleware(self) -> ExitStack:
         with ExitStack() as stack:
             for wrapper in _wrappers:
-                stack.enter_context(wrapper(self))
+                stack.enter_context(wrapper(self.current()))
             return stack.pop_all()
 
     def _begin(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """The handler's arguments, or None if the job is not to run after all."""
-        host, job, cell = self._host, self._job, self.cell
+        host, job, cell = self._host, self.job, self.cell
         # Mark first, read the clock second: see the scoreboard.
         host.words[cell + STATE] = RUNNING
         now = clock()
         if now > self.start_by or host.stopping:
             host.words[cell + STATE] = HELD
-            self.outcome = Outcome(job.id, self._token, State.PENDING)
+            self.outcome = Outcome(job.id, self.token, State.PENDING)
             return None
         self.started = now
-        if job.ttl is not None and host.client.storage.now() > job.due + job.ttl:
-            self._conclude(Outcome(job.id, self._token, State.EXPIRED))
+        if job.ttl is not None and self.client.storage.now() > job.due + job.ttl:
+            self._conclude(Outcome(job.id, self.token, State.EXPIRED))
             return None
         host.reals[cell + STARTED] = now  # Only now, so that an expired job keeps its ttl if this worker dies.
         try:
@@ -144,9 +142,8 @@ class Run(CurrentJob):
         begun = [(run, arguments[0][0]) for run in self.members or () if (arguments := run._begin())]
         if not begun:
             return None
-        self._running = [run for run, _ in begun]
-        self._batch = [run._job for run in self._running]
-        for run in self._running:
+        self.batch = [run for run, _ in begun]
+        for run in self.batch:
             run.leader = self
         running.set(self)
         return ([item for _, item in begun],), {}
@@ -154,28 +151,32 @@ class Run(CurrentJob):
     def _end(self, value: Any, error: BaseException | None) -> None:
         if self._host.forked:  # The handler forked, and this is its child coming back.
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else bool(error))
-        if self._progress is not None:
-            self._store_progress()
-        if self._batch is None:
+        if self._current is not None:
+            self._current._store_progress()
+        if self.batch is None:
             self._finish(value, error)
-            return
+        else:
+            self._finish_batch(self.batch, value, error)
+        self._current = None  # It refers to the run, which would otherwise wait for the garbage collector.
+
+    def _finish_batch(self, batch: list[Run], value: Any, error: BaseException | None) -> None:
         if isinstance(value, CoroutineType):
             value.close()
             error = Fatal("the handler returned a coroutine, so it never ran; make its wrapper an async def")
-        for index, run in enumerate(self._running):
-            run._interruption, run.leader = self._interruption, None
-            run._finish(None, error or (self._failed_items or {}).get(index))
+        for run in batch:
+            run.interruption, run.leader = self.interruption, None
+            run._finish(None, error or run.failure)
 
     def _finish(self, value: Any, error: BaseException | None) -> None:
-        host, job, cell = self._host, self._job, self.cell
+        host, job, cell = self._host, self.job, self.cell
         del host.active[cell]
-        if error is not None or self._interruption is not None:
+        if error is not None or self.interruption is not None:
             self._conclude(self._outcome_of(error), error)
             return
-        if value is not None and self.result is None and self._refusal is None:
+        if value is not None and self.result is None and self.failure is None:
             self._encode(value)
-        if self._refusal is not None:
-            self._refuse(self._refusal)
+        if self.failure is not None:
+            self._refuse(self.failure)
             return
         fits = self.result is None or host.slot.put_result(cell, self.result)
         self.finished = host.reals[cell + FINISHED] = clock()
@@ -187,63 +188,68 @@ class Run(CurrentJob):
     def _encode(self, value: Any) -> None:
         """Done before any middleware ends, so that a trace can show a result that is refused."""
         try:
-            if value is not None and self._batch is None:
+            if value is not None and self.batch is None:
                 self.result = self.handler.codec.encode_result(value)
         except Exception as refusal:
-            self._refusal = refusal
+            self.failure = refusal
 
     def _times(self) -> tuple[float, float]:
-        now = self._host.client.storage.now()
+        now = self.client.storage.now()
         return now - (clock() - self.started), now
 
     def _wait_for_newer_code(self, error: InvalidArguments) -> bool:
         """Producers are often deployed before workers. The job goes back unstarted, which costs it nothing."""
-        job, now, first_due = self._job, self._host.client.storage.now(), self.scheduled_for.timestamp()
+        job, now = self.job, self.client.storage.now()
+        first_due = job.due if job.scheduled_for is None else job.scheduled_for
         if (left := first_due + _DEPLOY_SECONDS - now) <= 0 or not self.handler.codec.needs_newer_code(job.args):
             return False
         due = now + min(max((now - first_due) / 2, 1.0), 60.0)
         if job.ttl is not None and due > first_due + job.ttl:
-            self._conclude(Outcome(job.id, self._token, State.EXPIRED))
+            self._conclude(Outcome(job.id, self.token, State.EXPIRED))
             return True
         cause = f"{policy.describe(error)[0]}; it waits up to {format_duration(math.ceil(left))} more for newer code"
-        failure = Failure(now, self.attempt, "error", cause)
-        self._conclude(Outcome(job.id, self._token, State.SCHEDULED, due=due, failure=failure))
+        failure = Failure(now, job.attempts + 1, "error", cause)
+        self._conclude(Outcome(job.id, self.token, State.SCHEDULED, due=due, failure=failure))
         return True
 
-    def _refuse(self, error: Exception) -> None:
-        """Arguments or a result that do not fit would not fit next time either."""
+    def _charged(self, kind: str, cause: str, trace: str, options: Options, fatal: bool = False) -> Outcome:
         started, now = self._times()
+        failure = Failure(now, self.job.attempts + 1, kind, cause, trace)
+        return policy.charged(self.job.id, self.token, started, failure, options, fatal)
+
+    def _raised(self, error: BaseException) -> Outcome:
+        return policy.raised(self.job.id, self.token, self.job.attempts + 1, *self._times(), error, self.options)
+
+    def _refuse(self, error: BaseException) -> None:
+        """Arguments or a result that do not fit would not fit next time either."""
         cause, trace = policy.describe(error)
-        failure = Failure(now, self.attempt, "error", cause, "" if isinstance(error, InvalidArguments) else trace)
-        self._conclude(policy.charged(self.id, self._token, started, failure, self.handler.options, fatal=True), error)
+        trace = "" if isinstance(error, InvalidArguments) else trace
+        self._conclude(self._charged("error", cause, trace, self.handler.options, fatal=True), error)
 
     def _outcome_of(self, error: BaseException | None) -> Outcome:
-        (started, now), options = self._times(), self.options
-        if self._interruption == "timeout":
+        if self.interruption == "timeout":
             trace = policy.describe(error)[1] if error else ""
-            failure = Failure(now, self.attempt, "timeout", policy.timeout_cause(options), trace)
-            outcome = policy.charged(self.id, self._token, started, failure, options)
-            return self._excused_as_busy(outcome) if self._locked_out else outcome
-        if error is None or self._interruption is not None or self._host.excuses(error):
+            outcome = self._charged("timeout", policy.timeout_cause(self.options), trace, self.options)
+            return self._excused_as_busy(outcome) if self.locked_out else outcome
+        if error is None or self.interruption is not None or self._host.excuses(error):
             # Storage knows whether the job was cancelled. Any other interruption costs it nothing.
-            return Outcome(self.id, self._token, State.PENDING, started, now)
-        error = policy.unwrapped(error)
-        outcome = policy.raised(self.id, self._token, self.attempt, started, now, error, options)
-        return (
-            self._excused_as_busy(outcome, isinstance(error, CutShort)) if isinstance(error, DatabaseBusy) else outcome
-        )
+            return Outcome(self.job.id, self.token, State.PENDING, *self._times())
+        if isinstance(error := policy.unwrapped(error), DatabaseBusy):
+            return self._excused_as_busy(self._raised(error), isinstance(error, CutShort))
+        return self._raised(error)
 
     def _excused_as_busy(self, outcome: Outcome, cut_short: bool = False) -> Outcome:
         earlier: list[Failure] = []
         # A server that is out of reach is never the job's doing.
-        if cut_short or not self._host.client.storage.remote:
+        if cut_short or not self.client.storage.remote:
             with suppress(StorageError):
-                earlier = [failure for job in self._host.client.storage.get([self.id]) for failure in job.errors]
+                earlier = [failure for job in self.client.storage.get([self.job.id]) for failure in job.errors]
         return policy.excused_as_busy(outcome, earlier)
 
     def _conclude(self, outcome: Outcome, error: BaseException | None = None) -> None:
         self.outcome, self.finished = outcome, clock()
-        # An interrupted job stays RUNNING, and due to be killed, until the engine has dealt with its children.
-        if self._interruption is None:
+        # An interrupted job stays RUNNING, and due to be killed, until the loop has dealt with its children.
+        if self.interruption is None:
             self._host.words[self.cell + STATE] = RECORDING
-        self._host.concluded(self, outcome, error)
+        self._host.note_error(error)
+        log_outcome(outcome, State.COMPLETED if self.committed else outcome.state, self.job, error)

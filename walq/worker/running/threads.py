@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ...config import Config
-from ...runtime.current import CurrentJob, job_here
+from ...runtime.current import RunState, run_here
 
 T = TypeVar("T")
 
@@ -41,15 +41,15 @@ class JobThreads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(thread_name_prefix="walq-to-thread")
-        self._owners: dict[Future[Any], CurrentJob] = {}
+        self._owners: dict[Future[Any], RunState] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = super().submit(fn, *args, **kwargs)
-        if (job := job_here()) is not None:
-            self._owners[future] = job
+        if (run := run_here()) is not None:
+            self._owners[future] = run
             future.add_done_callback(self._owners.pop)
         return future
 
-    async def outlast(self, job: CurrentJob) -> None:
-        while job in self._owners.copy().values():
+    async def outlast(self, run: RunState) -> None:
+        while run in self._owners.copy().values():
             await asyncio.sleep(0.01)

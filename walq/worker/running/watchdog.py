@@ -17,16 +17,13 @@ import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from ... import storage
 from ...client import calls
 from ...errors import Interrupted
+from ...runtime.current import RunState
 from ..scoreboard import CANCEL_ID, DEADLINE, SUSPENSION, Slot, clock
 from ..waiting import Waker
-
-if TYPE_CHECKING:
-    from .run import Run
 
 BREAK = signal.SIGRTMIN + 1
 _NEVER = float("inf")
@@ -53,8 +50,20 @@ def _sleeps() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
+class Watched(RunState):
+    """What the watchdog reads and writes of a run."""
+
+    cell: int
+    started = deadline = interrupted_at = 0.0
+    leader: Watched | None = None
+    """On each run of a batch that is under way: the first."""
+    thread = 0
+    """The thread that is inside a plain handler right now, and so may be interrupted."""
+    delivered = False
+
+
 class Watchdog:
-    def __init__(self, slot: Slot, active: dict[int, Run], waker: Waker) -> None:
+    def __init__(self, slot: Slot, active: dict[int, Watched], waker: Waker) -> None:
         self._slot, self._active, self._waker = slot, active, waker
         self._nudges: SimpleQueue[bool] = SimpleQueue()
         self._planned = _NEVER
@@ -94,7 +103,7 @@ class Watchdog:
 
     def interrupt_all(self, reason: str) -> None:
         for run in list(self._active.values()):
-            (run.leader or run)._interruption = (run.leader or run)._interruption or reason
+            (run.leader or run).interruption = (run.leader or run).interruption or reason
         self.nudge()
 
     def withdraw(self) -> None:
@@ -120,20 +129,20 @@ class Watchdog:
         expected = _TICK + 2 * sleeps * sys.getswitchinterval()
         for run in list(self._active.values()):
             lost = now - max(self._slot.watched_at, run.started) - expected
-            if lost > SUSPENSION and run.deadline and (run.leader or run)._interruption is None:
+            if lost > SUSPENSION and run.deadline and (run.leader or run).interruption is None:
                 run.deadline += lost
                 if self._active.get(run.cell) is run:
                     self._slot.reals[run.cell + DEADLINE] = run.deadline
         self._slot.watched_at = now
 
-    def _attend(self, member: Run, now: float) -> float:
+    def _attend(self, member: Watched, now: float) -> float:
         """Returns when this run next needs a look."""
         run = member.leader or member
-        if run._interruption is None:
-            if self._slot.words[member.cell + CANCEL_ID] == member.id:
-                run._interruption = "cancel"
+        if run.interruption is None:
+            if self._slot.words[member.cell + CANCEL_ID] == member.job.id:
+                run.interruption = "cancel"
             elif 0 < member.deadline <= now:
-                run._interruption = "timeout"
+                run.interruption = "timeout"
                 self._waker.wake()  # A dispatcher that can still turn shows that no neighbour is to blame.
             else:
                 return member.deadline or _NEVER
@@ -156,6 +165,6 @@ class Watchdog:
         for member in list(self._active.values()):
             run = member.leader or member
             here = run.thread == self._signalled_thread
-            if here and run._interruption and not run.delivered and not _in_storage(frame):
+            if here and run.interruption and not run.delivered and not _in_storage(frame):
                 run.delivered = True
-                raise Interrupted(run._interruption)
+                raise Interrupted(run.interruption)
