@@ -70,7 +70,7 @@ class ProcessHost(Host):
         if self._upkeep:
             self.check_descriptors()
             self.untidy |= alone and self._upkeep.restore()
-            self._damage = self._damage or self._upkeep.damage()
+            self._damage = self._damage or self._upkeep.damage(alone)
 
     def note_error(self, error: BaseException | None) -> None:
         if isinstance(error, BrokenExecutor):

@@ -93,7 +93,7 @@ class Tree:
         for pool in release.config.pools:
             backoff = release.backoffs.setdefault(pool.name, Backoff())
             for _ in range(pool.processes - len(self.serving(release, pool))):
-                if clock() < backoff.not_before:
+                if clock() < backoff.not_before or self._is_crowded(pool):
                     break
                 try:
                     self._start_worker(release, pool)
@@ -101,6 +101,15 @@ class Tree:
                     log.error("cannot start a worker", cause=str(error))
                     backoff.failed(0)
         self._admit(release)
+
+    def _is_crowded(self, pool: Pool) -> bool:
+        """Whether so many of the pool's workers are slow to exit that recycling more would pile them up."""
+        return sum(c.pool is pool and bool(c.slot.ending_since) for c in self.workers.values()) > pool.processes
+
+    def _time_to_exit(self, child: Child) -> float:
+        config = child.release.config
+        crowded = not child.slot.order and self._is_crowded(child.pool)
+        return min(config.shutdown_timeout, config.kill_grace) if crowded else config.shutdown_timeout
 
     def _admit(self, release: Release) -> None:
         pools = release.config.pools
@@ -244,7 +253,7 @@ class Tree:
                     process.kill_worker(slot, Killed.LEASE)
             elif (
                 (ending_since := slot.ending_since)
-                and suspensions.awake_since(ending_since) >= child.release.config.shutdown_timeout
+                and suspensions.awake_since(ending_since) >= self._time_to_exit(child)
                 and not slot.killed
             ):
                 log.warning("a stop hook, thread or exit handler outlasted shutdown_timeout", worker_pid=slot.pid)

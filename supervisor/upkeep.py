@@ -65,12 +65,14 @@ class Upkeep:
                 changed = True
         return changed
 
-    def damage(self) -> str:
-        """What only a new process can mend, if anything."""
+    def damage(self, alone: bool) -> str:
+        """What only a new process can mend, if anything. Unless `alone`, running jobs may have many files open."""
         if getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False):
             return "a job closed sys.stdout or sys.stderr"
-        if (free := self._first_free()) not in self._usable:
-            return "a job closed a standard stream" if 0 <= free < 3 else "jobs have left too many files open"
+        if 0 <= (free := self._first_free()) < self._usable.start:
+            return "a job closed a standard stream"
+        if free < 0 or (alone and free not in self._usable):
+            return "jobs have left too many files open"
         if library := green_threads():
             return f"a job let {library} patch the standard library"
         return ""

@@ -47,12 +47,12 @@ recovery.record_dead = record_dead
 PASSING_A_WAITING_HEAD = """
 from walq.storage.sql import ordering, outcomes
 
-def _record(session, *rest, record=outcomes._record):
+def _record(session, *rest, record=outcomes._record_unless_completed):
     recorded = record(session, *rest)
     ordering.join_back(session, [job for job, state in recorded.items() if state == "scheduled"])
     return recorded
 
-outcomes._record = _record
+outcomes._record_unless_completed = _record
 """
 
 

@@ -37,6 +37,13 @@ SET_UPS = {
     "basicConfig": "logging.basicConfig(filename=HERE + '/app.log')",
     "dictConfig": f"logging.config.dictConfig(dict(version=1, handlers=dict(f={FILE}), root=dict(handlers=['f'])))",
     "own logger": "logging.getLogger('walq').addHandler(logging.FileHandler(HERE + '/app.log'))",
+    "record factory": """
+logging.basicConfig(filename=HERE + '/app.log')
+def with_job(*given, make=logging.getLogRecordFactory(), **more):
+    (record := make(*given, **more)).job_id = "-"
+    return record
+logging.setLogRecordFactory(with_job)
+""",
     "start hook": "walq.on_worker_start(lambda: logging.basicConfig(filename=HERE + '/app.log'))",
 }
 
@@ -50,6 +57,49 @@ def test_failures_reach_the_applications_handlers_and_standard_error(sqlite_proj
     assert [text.count(f"job failed job_id={job.id} ") for job in jobs] == [1, 1]
     assert text.count('raise ValueError("card declined")') == 1 and "SIGKILL" in text
     assert [line["job_id"] for line in supervisor.events("job failed")] == [job.id for job in jobs]
+
+
+SLOW_HANDLER = """
+import asyncio, logging
+
+class Mail(logging.Handler):
+    def emit(self, record):
+        open(HERE + "/mailing", "w").close()
+        while not os.path.exists(HERE + "/sent"):
+            time.sleep(0.01)
+
+logging.root.addHandler(Mail(logging.ERROR))
+
+@walq.task
+async def boom():
+    raise ValueError("card declined")
+
+@walq.task
+async def neighbour():
+    while not os.path.exists(HERE + "/mailing"):
+        await asyncio.sleep(0.01)
+    open(HERE + "/sent", "w").close()
+
+@walq.task(timeout=0.05)
+def late():
+    threading.Timer(2.0, lambda: open(HERE + "/sent", "w").close()).start()
+    time.sleep(60)
+"""
+
+
+def test_a_slow_log_handler_holds_up_no_other_job_on_the_event_loop(sqlite_project):
+    project = sqlite_project.write(SLOW_HANDLER, "processes = 1\nconcurrency = 2")
+    jobs = [project.task(name).enqueue() for name in ("boom", "neighbour")]
+    project.drain()
+    assert [job.refresh().state for job in jobs] == ["failed", "completed"]
+
+
+def test_a_slow_log_handler_does_not_get_a_job_that_timed_out_killed(sqlite_project):
+    project = sqlite_project.write("import threading\n" + SLOW_HANDLER, "processes = 1\nkill_grace = 1")
+    job = project.task("late").enqueue()
+    supervisor = project.drain()
+    assert [error.kind for error in job.refresh().errors] == ["timeout"]
+    assert (len(supervisor.events("job failed")), supervisor.events("worker died")) == (1, [])
 
 
 def test_a_handler_on_standard_error_shows_a_failure_once_and_hides_no_other_line(sqlite_project):

@@ -266,3 +266,63 @@ def test_a_breakpoint_says_how_to_debug_unless_a_debugger_is_named(sqlite_projec
     assert sqlite_project.start("--drain", env=os.environ | {"PYTHONBREAKPOINT": debugger}).wait() == 0
     assert job.refresh().state == state
     assert ["walq.Worker().drain()" in error.cause for error in job.refresh().errors] == [True] * (state == "failed")
+
+
+def test_workers_that_cannot_end_do_not_pile_up_when_they_are_recycled(sqlite_project):
+    code = """
+        import psutil, threading
+
+        @walq.task
+        def linger():
+            threading.Thread(target=threading.Event().wait).start()
+            others = psutil.Process(os.getppid()).children()
+            return sum(other.status() != "zombie" for other in others)
+    """
+    project = sqlite_project.write(code, "processes = 1\nmax_jobs = 1\nkill_grace = 0.3")
+    jobs = [project.task("linger").enqueue() for _ in range(8)]
+    project.start()
+    assert max(job.wait(60) for job in jobs) <= 4  # The keeper, this worker and two that are ending.
+
+
+def test_files_that_running_jobs_have_open_are_not_taken_for_a_leak(sqlite_project):
+    code = """
+        import asyncio, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
+        started = asyncio.Event()
+
+        @walq.task
+        async def wide():
+            files = []
+            while not files or files[-1].fileno() < 290:
+                files.append(open(os.devnull))
+            follow.enqueue()
+            await started.wait()
+            for file in files:
+                file.close()
+
+        @walq.task
+        async def follow():
+            started.set()
+    """
+    project = sqlite_project.write(code, "processes = 1\nconcurrency = 2")
+    project.task("wide").enqueue()
+    assert project.drain().events("worker will be replaced") == []
+    assert project.client.stats()["completed"] == 2
+
+
+def test_a_profiler_still_runs_after_a_job_was_interrupted():
+    code = """if True:
+        import sys, time, walq
+        walq.configure(walq.Client(":memory:"))
+
+        @walq.task(timeout=0.05)
+        def spin():
+            while True:
+                time.sleep(0.001)
+
+        job = spin.enqueue()
+        walq.Worker().drain()
+        sys.setprofile(lambda *_: None)
+        assert job.refresh().state == "failed"
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

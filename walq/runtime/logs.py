@@ -37,7 +37,16 @@ def _for_stdlib(_: object, __: str, line: Line) -> tuple[tuple[Any, ...], dict[s
     template = " ".join([printable(event).replace("%", "%%"), *(f"{key}=%s" for key in line)]) + "%s"
     values = [*map(repr, line.values()), f"\n{traceback}".rstrip() if not exc_info else ""]
     extra = {key: line[key] for key in ("job_id", "task", "queue", "attempt") if key in line}
-    return (template, *map(printable, values)), {"exc_info": exc_info, "extra": extra}
+    return (template, *map(printable, values)), {"exc_info": exc_info, "extra": {"walq": extra}}
+
+
+def _spread(record: logging.LogRecord) -> bool:
+    """Passed as `extra`, these attributes would be refused wherever a record factory sets one too."""
+    vars(record).update(vars(record).pop("walq", {}))
+    return True
+
+
+_logger.addFilter(_spread)
 
 
 class _Proxy:

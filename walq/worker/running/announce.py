@@ -1,6 +1,7 @@
 """Telling the application of failures and expiries: those of this worker's runs, and those that no worker saw."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 from ... import events
 from ...runtime.logs import log, log_event
@@ -45,9 +46,9 @@ def announce(outcome: Outcome, state: State | None, job: Claimed) -> None:
         events.emit(event)
 
 
-def deliver(notices: Iterable[Notice]) -> None:
+def deliver(notices: Iterable[Notice], call: Callable[..., object] = operator.call) -> None:
     """A keeper runs none of the application's code, so what it decides reaches listeners and log handlers from here."""
     for notice in notices:
-        _log(notice)
+        call(_log, notice)
         if event := _event(notice):
             events.emit(event)

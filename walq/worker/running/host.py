@@ -5,6 +5,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Awaitable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from ...client import Client
 from ...errors import StorageError
@@ -29,6 +30,8 @@ class Host:
         self.untidy = False
         """A job has been seen to change the process, so from now on it is put right after each."""
         self.waker, self.threads = Waker(), JobThreads()
+        self.log_thread = ThreadPoolExecutor(1, "walq-log")
+        """The application's log handlers may be slow, so they are kept off the event loop."""
         self.watchdog = Watchdog(slot, self.active, self.waker)
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -75,6 +78,7 @@ class Host:
         future.result()
 
     def close_loop(self) -> None:
+        self.log_thread.shutdown()
         if self._loop is not None:
             if not self.abandoned and (left := asyncio.all_tasks(self._loop)):  # As asyncio.run ends.
                 for task in left:

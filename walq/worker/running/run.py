@@ -7,6 +7,7 @@ import math
 import os
 import threading
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from types import CoroutineType
 from typing import Any
 
@@ -41,6 +42,8 @@ class Run(Watched):
     finished = 0.0
     result: str | None = None
     outcome: Outcome | None = None
+    _error: BaseException | None = None
+    """Kept only until it is logged."""
     members: list[Run] | None = None
     """On the first run of a batch: all of them."""
 
@@ -84,8 +87,13 @@ class Run(Watched):
 
     async def execute_async(self) -> None:
         """Run an async handler, as an asyncio task of the job's own."""
-        if (arguments := self._begin() if self.members is None else self._begin_batch()) is None:
-            return
+        if (arguments := self._begin() if self.members is None else self._begin_batch()) is not None:
+            await self._call_async(arguments)
+        for run in self.members or (self,):
+            if run.outcome is not None and run.started:
+                await asyncio.wrap_future(self._host.log_thread.submit(copy_context().run, run._log))
+
+    async def _call_async(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
         value = error = None
         self.coroutine = asyncio.current_task()
         try:
@@ -252,4 +260,16 @@ class Run(Watched):
         if self.interruption is None:
             self._host.words[self.cell + STATE] = RECORDING
         self._host.note_error(error)
-        log_outcome(outcome, State.COMPLETED if self.committed else outcome.state, self.job, error)
+        self._error = error
+        if self.interruption is not None:
+            self._host.reals[self.cell + DEADLINE] = 0.0
+        if not self.handler.is_async:
+            self._log()
+
+    def _log(self) -> None:
+        """The time that the application's log handlers take does not count towards killing an interrupted job."""
+        assert self.outcome is not None
+        error, self._error = self._error, None
+        log_outcome(self.outcome, State.COMPLETED if self.committed else self.outcome.state, self.job, error)
+        if self.interruption is not None and self.deadline:
+            self._host.reals[self.cell + DEADLINE] = max(self.deadline, clock())

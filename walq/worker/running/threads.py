@@ -12,7 +12,7 @@ from ...runtime.current import RunState, run_here
 T = TypeVar("T")
 
 _PATCHERS = (
-    ("gevent", "gevent.monkey", "is_module_patched", ("select", "threading")),
+    ("gevent", "gevent.monkey", "is_module_patched", ("queue", "select", "threading")),
     ("eventlet", "eventlet.patcher", "is_monkey_patched", ("select", "thread")),
 )
 

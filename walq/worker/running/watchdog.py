@@ -41,8 +41,12 @@ def _in_storage(frame: FrameType | None) -> bool:
     return False
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None)
+class _Withdrawn(BaseException):
+    pass
+
+
+def _raise_in(thread: int, kind: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
 def _sleeps() -> int:
@@ -108,8 +112,15 @@ class Watchdog:
 
     def withdraw(self) -> None:
         """Called by a thread that has left its handler, so that no exception lands on it later."""
+        # Taking an exception back leaves Python 3.11 looking for one, which under a profiler or debugger never ends.
+        # So another is put in its place, and caught.
         with self._lock:
-            _raise_in(threading.get_ident(), None)
+            try:
+                _raise_in(threading.get_ident(), _Withdrawn)
+                while True:
+                    pass
+            except _Withdrawn:
+                pass
 
     def _watch(self) -> None:
         sleeps = _sleeps()
