@@ -124,3 +124,10 @@ def test_relative_links_lead_to_files():
 def test_reference_pages_name_every_setting(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in names if not re.search(rf"`\[*{name}\b", text)] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w*/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = (ROOT, ROOT / "walq", ROOT / "walq/worker", ROOT / "tests")
+    assert len(paths) > 50
+    assert [path for path in paths if not any(any(folder.glob(path.rstrip("/"))) for folder in folders)] == []
