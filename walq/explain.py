@@ -1,5 +1,3 @@
 """Why a job waits, under its public name."""
 
-from .inspect.explain import why_waiting
-
-__all__ = ["why_waiting"]
+from .inspect.explain import why_waiting as why_waiting

@@ -1,5 +1,3 @@
 """The checks of `walq doctor`, under their public name."""
 
-from .inspect.health import examine
-
-__all__ = ["examine"]
+from .inspect.health import examine as examine

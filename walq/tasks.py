@@ -14,7 +14,7 @@ from .client.frameworks import notice_django
 from .client.job import Job
 from .config.schedules import Rule
 from .definitions import registry, scripts
-from .definitions.prepared import Prepared, TaskRef, checked_name
+from .definitions.prepared import Prepared, TaskRef
 from .definitions.spec import TaskSpec
 from .errors import InvalidOption
 from .options import JOB_FIELDS, JobOptions, TaskOptions, checked, fields
@@ -144,7 +144,7 @@ def batch_task(
 
 def ref(name: str) -> Enqueuer[..., Any]:
     """A task by name, for a program that does not import it."""
-    return Enqueuer(checked_name(name), None, {})
+    return Enqueuer.named(name)
 
 
 def enqueue_many(jobs: Iterable[Prepared[R]]) -> list[Job[R]]:

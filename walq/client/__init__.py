@@ -1,5 +1,3 @@
 """Enqueueing, reading and managing jobs."""
 
-from .client import Client
-
-__all__ = ["Client"]
+from .client import Client as Client

@@ -1,7 +1,5 @@
 """How a call reaches the queue: through the caller's transaction if there is one, and off the event loop if need be."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar

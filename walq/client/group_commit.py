@@ -1,7 +1,5 @@
 """One commit for the jobs that many coroutines enqueue at once. Nothing waits for company: a lone job goes alone."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

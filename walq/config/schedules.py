@@ -1,7 +1,5 @@
 """When a schedule is due, and what a keeper does about the times that have come."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import Any, Literal

@@ -1,5 +1,3 @@
 """SQLAlchemy beside a SQLite queue. Its sessions work as `connection=` without this module."""
 
-from ..client.frameworks.sqlalchemy import share
-
-__all__ = ["share"]
+from ..client.frameworks.sqlalchemy import share as share

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import msgspec
 
@@ -29,6 +29,10 @@ class TaskRef(Generic[P, R]):
         self.name = name
         self._task, self._options, self._client, self._connection = task, options, client, connection
         self._factory: JobFactory | None = None
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls(checked({"name": name}, NAMING, "ref")["name"], None, {})
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
         """A checked job that is not yet stored, for `enqueue_many`."""
@@ -56,11 +60,6 @@ class Prepared(msgspec.Struct, Generic[R_co], frozen=True):
     headers: dict[str, str] | None = None
 
 
-def checked_name(name: str) -> str:
-    clean: str = checked({"name": name}, NAMING, "ref")["name"]
-    return clean
-
-
 def as_prepared(
     task: Prepared[R] | TaskRef[..., R] | str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Prepared[R]:
@@ -68,5 +67,5 @@ def as_prepared(
         return task
     if not isinstance(task, str | TaskRef):
         raise InvalidOption(f"expected a task or its name with arguments, or a prepared job alone, not {task!r:.80}")
-    source: TaskRef[..., R] = TaskRef(checked_name(task), None, {}) if isinstance(task, str) else task
+    source: TaskRef[..., R] = TaskRef.named(task) if isinstance(task, str) else task
     return source.prepare(*args, **kwargs)

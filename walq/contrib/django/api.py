@@ -1,4 +1,5 @@
-# mypy: disable-error-code="import-untyped"
+# mypy: disable-error-code="import-untyped", implicit-reexport
+# ruff: noqa: F401
 """What walq uses of Django. The Tasks API is django.tasks from Django 6, and the django-tasks backport before it."""
 
 from typing import TYPE_CHECKING, Any
@@ -18,41 +19,16 @@ with require("django"):
     from django.utils.module_loading import autodiscover_modules
 
     if TYPE_CHECKING or django.VERSION < (6,):
-        from django_tasks import signals, task_backends
+        from django_tasks import signals
         from django_tasks.backends.base import BaseTaskBackend
         from django_tasks.base import Task, TaskContext, TaskError, TaskResult, TaskResultStatus
         from django_tasks.exceptions import TaskResultDoesNotExist
         from django_tasks.utils import normalize_json
     else:
-        from django.tasks import signals, task_backends
+        from django.tasks import signals
         from django.tasks.backends.base import BaseTaskBackend
         from django.tasks.base import Task, TaskContext, TaskError, TaskResult, TaskResultStatus
         from django.tasks.exceptions import TaskResultDoesNotExist
         from django.utils.json import normalize_json
 
 Status: Any = TaskResultStatus  # Without stubs for Django, a type checker takes its members for tuples.
-
-__all__ = [
-    "BaseTaskBackend",
-    "ImproperlyConfigured",
-    "Status",
-    "Task",
-    "TaskContext",
-    "TaskError",
-    "TaskResult",
-    "TaskResultDoesNotExist",
-    "ThreadSensitiveContext",
-    "apps",
-    "autodiscover_modules",
-    "connection_created",
-    "connections",
-    "django",
-    "normalize_json",
-    "reset_queries",
-    "salted_hmac",
-    "settings",
-    "signals",
-    "sync_to_async",
-    "task_backends",
-    "timezone",
-]
