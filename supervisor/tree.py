@@ -106,10 +106,15 @@ class Tree:
         """Whether so many of the pool's workers are slow to exit that recycling more would pile them up."""
         return sum(c.pool is pool and bool(c.slot.ending_since) for c in self.workers.values()) > pool.processes
 
-    def _time_to_exit(self, child: Child) -> float:
-        config = child.release.config
-        crowded = not child.slot.order and self._is_crowded(child.pool)
-        return min(config.shutdown_timeout, config.kill_grace) if crowded else config.shutdown_timeout
+    def _slow_to_end(self, child: Child) -> str:
+        """What has taken too long in a worker that is ending, if anything."""
+        slot, config, since = child.slot, child.release.config, self.suspensions.awake_since
+        if since(slot.ending_since) >= config.shutdown_timeout:
+            return "a stop hook, thread or exit handler outlasted shutdown_timeout"
+        recycled = slot.exiting_since and not slot.order
+        if recycled and since(slot.exiting_since) >= config.kill_grace and self._is_crowded(child.pool):
+            return "a thread or exit handler outlasted kill_grace, while recycled workers were piling up"
+        return ""
 
     def _admit(self, release: Release) -> None:
         pools = release.config.pools
@@ -251,12 +256,8 @@ class Tree:
                     process.kill_worker(slot, Killed.FROZEN)
                 elif 0 < slot.fence_at <= clock():
                     process.kill_worker(slot, Killed.LEASE)
-            elif (
-                (ending_since := slot.ending_since)
-                and suspensions.awake_since(ending_since) >= self._time_to_exit(child)
-                and not slot.killed
-            ):
-                log.warning("a stop hook, thread or exit handler outlasted shutdown_timeout", worker_pid=slot.pid)
+            elif slot.ending_since and not slot.killed and (slow := self._slow_to_end(child)):
+                log.warning(slow, worker_pid=slot.pid)
                 process.kill_worker(slot, Killed.SHUTDOWN)
 
     def end_stopped(self, config: Config) -> None:

@@ -23,7 +23,7 @@ from walq.storage.sql.database import VERSION
 from walq.worker.deployment import Deployment, import_modules
 from walq.worker.running.engine import Engine
 from walq.worker.running.threads import refuse_green_threads
-from walq.worker.scoreboard import Board, Slot
+from walq.worker.scoreboard import Board, Slot, clock
 from walq.worker.waiting import Waker
 
 from . import exits, process
@@ -157,5 +157,6 @@ def main(
 ) -> int:
     status = _live(config, pool, boot, board, slot, keeper, supervisor, drain)
     if slot.ending_since:  # Not from within, whose frame would keep the job modules' open files from being closed.
+        slot.exiting_since = clock()
         process.exit_as_python(status)
     return status

@@ -102,6 +102,40 @@ def test_a_slow_log_handler_does_not_get_a_job_that_timed_out_killed(sqlite_proj
     assert (len(supervisor.events("job failed")), supervisor.events("worker died")) == (1, [])
 
 
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_cancel_that_comes_while_an_async_failure_is_logged_harms_nobody(sqlite_project, concurrency):
+    code = "@walq.task(timeout=0.05)\nasync def blocks():\n    time.sleep(0.3)"
+    project = sqlite_project.write(code, f"processes = 1\nconcurrency = {concurrency}")
+    job = project.task("blocks").enqueue()
+    supervisor = project.drain()
+    assert [error.kind for error in job.refresh().errors] == ["timeout"]
+    assert (len(supervisor.events("job failed")), supervisor.events("worker died")) == (1, [])
+
+
+def test_an_async_failure_is_recorded_while_the_interpreter_exits(sqlite_project):
+    code = """
+        import asyncio, threading
+        started, exiting = threading.Event(), threading.Event()
+
+        @walq.task
+        async def boom():
+            started.set()
+            while not exiting.is_set():
+                await asyncio.sleep(0.01)
+            raise ValueError("too late")
+    """
+    job = sqlite_project.write(code).task("boom").enqueue()
+    sqlite_project.python("""
+        import atexit
+        worker = walq.Worker()
+        worker.start()
+        atexit.register(worker.stop)
+        atexit.register(jobs.exiting.set)
+        assert jobs.started.wait(30)
+    """)
+    assert job.refresh().state == "failed"
+
+
 def test_a_handler_on_standard_error_shows_a_failure_once_and_hides_no_other_line(sqlite_project):
     project = sqlite_project.write(FAILING + "logging.basicConfig(format='app: %(task)s %(message)s')")
     project.task("boom").enqueue(), project.task("fine").enqueue()

@@ -284,6 +284,23 @@ def test_workers_that_cannot_end_do_not_pile_up_when_they_are_recycled(sqlite_pr
     assert max(job.wait(60) for job in jobs) <= 4  # The keeper, this worker and two that are ending.
 
 
+def test_slow_stop_hooks_of_recycled_workers_all_finish(sqlite_project):
+    code = """
+        @walq.task
+        def quick(): ...
+
+        @walq.on_worker_stop
+        def flush():
+            time.sleep(1)  # Longer than kill_grace, and than the next worker's whole life.
+            open(f"{HERE}/flushed-{os.getpid()}", "w").close()
+    """
+    project = sqlite_project.write(code, "processes = 1\nmax_jobs = 1\nkill_grace = 0.2")
+    for _ in range(3):
+        project.task("quick").enqueue()
+    supervisor = project.drain()
+    assert len(list(project.folder.glob("flushed-*"))) >= len(supervisor.events("worker stopping")) >= 3
+
+
 def test_files_that_running_jobs_have_open_are_not_taken_for_a_leak(sqlite_project):
     code = """
         import asyncio, resource

@@ -164,6 +164,8 @@ class Slot(_Shared):
     retiring = _Field(int)
     ending_since = _Field(float)
     """When its last job was recorded, and only stop hooks and the interpreter's own exit were left."""
+    exiting_since = _Field(float)
+    """When its stop hooks had returned."""
     idle = _Field(int)
     """Waiting to be notified, with room for a job."""
     claiming = _Field(int)

@@ -91,7 +91,7 @@ class ConcurrentLoop(Loop):
         if not (claiming or self._held or claims.report):
             return False
         if claiming and self._wants_notices():
-            deliver(await self._write(self._take_notices), host.log_thread.submit)
+            deliver(await self._write(self._take_notices), host.log_off_loop)
         width = 0 if self._ready or self._alone else min(self._concurrency - self._held, host.slot.room)
         request = claims.request(width, self._suspects.stance(not self._held)) if claiming and width > 0 else None
         runs = await self._write(partial(claims.record_and_claim, request)) if request or claims.report else []

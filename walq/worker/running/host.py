@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import os
 import traceback
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 from ...client import Client
 from ...errors import StorageError
@@ -30,8 +31,7 @@ class Host:
         self.untidy = False
         """A job has been seen to change the process, so from now on it is put right after each."""
         self.waker, self.threads = Waker(), JobThreads()
-        self.log_thread = ThreadPoolExecutor(1, "walq-log")
-        """The application's log handlers may be slow, so they are kept off the event loop."""
+        self._log_thread = ThreadPoolExecutor(1, "walq-log")
         self.watchdog = Watchdog(slot, self.active, self.waker)
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -77,8 +77,16 @@ class Host:
                 raise
         future.result()
 
+    def log_off_loop(self, call: Callable[..., object], *arguments: object) -> asyncio.Future[object] | None:
+        """The application's log handlers may be slow, and would hold up every job on the event loop."""
+        try:
+            return asyncio.wrap_future(self._log_thread.submit(copy_context().run, call, *arguments))
+        except RuntimeError:  # The interpreter is exiting, and starts no more work on threads.
+            call(*arguments)
+            return None
+
     def close_loop(self) -> None:
-        self.log_thread.shutdown()
+        self._log_thread.shutdown()
         if self._loop is not None:
             if not self.abandoned and (left := asyncio.all_tasks(self._loop)):  # As asyncio.run ends.
                 for task in left:

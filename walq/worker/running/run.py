@@ -7,7 +7,6 @@ import math
 import os
 import threading
 from contextlib import ExitStack, suppress
-from contextvars import copy_context
 from types import CoroutineType
 from typing import Any
 
@@ -90,8 +89,10 @@ class Run(Watched):
         if (arguments := self._begin() if self.members is None else self._begin_batch()) is not None:
             await self._call_async(arguments)
         for run in self.members or (self,):
-            if run.outcome is not None and run.started:
-                await asyncio.wrap_future(self._host.log_thread.submit(copy_context().run, run._log))
+            logged = self._host.log_off_loop(run._log) if run.outcome is not None and run.started else None
+            while logged and not logged.done():
+                with suppress(asyncio.CancelledError):  # It was meant for the handler, which has ended.
+                    await asyncio.shield(logged)
 
     async def _call_async(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
         value = error = None
