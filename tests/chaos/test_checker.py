@@ -48,9 +48,9 @@ PASSING_A_WAITING_HEAD = """
 from walq.storage.sql import ordering, outcomes
 
 def _record(session, *rest, record=outcomes._record_unless_completed):
-    recorded = record(session, *rest)
+    recorded, completed = record(session, *rest)
     ordering.join_back(session, [job for job, state in recorded.items() if state == "scheduled"])
-    return recorded
+    return recorded, completed
 
 outcomes._record_unless_completed = _record
 """

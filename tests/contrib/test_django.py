@@ -235,7 +235,7 @@ def test_an_enqueue_inside_atomic_joins_the_transaction_of_the_same_database(sit
                 raise KeyError
             walq.ref("shop.tasks.mail").using(connection=connection).enqueue(to="by walq's own API")
             assert connection.cursor().execute("SELECT count(*) FROM walq_jobs").fetchone() == (2,)
-            assert list(client.jobs()) == []
+            assert asyncio.run(asyncio.to_thread(list, client.jobs())) == []  # As any other connection sees it.
         kept.refresh()
         assert kept.status == "READY"
         with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):

@@ -69,7 +69,7 @@ def test_a_twice_suspected_job_waits_for_its_tree_to_empty_and_has_it_to_itself(
 
 
 def test_neither_an_endless_neighbour_nor_an_endless_suspect_stops_the_tree_for_good(project):
-    project.write(BASIC + "import walq.worker.isolation\nwalq.worker.isolation._SPELL = 0.3", "processes = 3")
+    project.write(BASIC + "import walq.worker.isolation\nwalq.worker.isolation._PERIOD = 0.3", "processes = 3")
     project.start().ready()
     project.task("hold").enqueue()
     held(project, 1)

@@ -93,7 +93,7 @@ NAMESPACES = ["unshare", "--user", "--map-root-user", "--mount", "--pid", "--for
 UNPRIVILEGED = "unshare --user --map-user=1000 --map-group=1000"
 
 SANDBOXED = """
-from walq import hooks
+from walq.runtime import hooks
 from walq import machine
 
 @walq.task
