@@ -94,7 +94,7 @@ UNPRIVILEGED = "unshare --user --map-user=1000 --map-group=1000"
 
 SANDBOXED = """
 from walq.runtime import hooks
-from walq import machine
+from walq.base import machine
 
 @walq.task
 def look_around():
