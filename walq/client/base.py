@@ -9,7 +9,7 @@ from ..storage import Storage
 from ..storage.records import JobRecord
 from .calls import Calls
 from .frameworks import driver_connection, notice_django
-from .frameworks.ambient import lock_holders
+from .frameworks.ambient import lock_holder, this_thread
 
 R = TypeVar("R")
 
@@ -26,8 +26,8 @@ class BaseClient:
         if (job := running.get()) is not None and job.connection is not None:
             same_queue = self.storage.same_queue(job.client.storage)
             return job.connection if same_queue else self._connection
-        if lock_holders and self._connection is None and not self.storage.remote:
-            return next(filter(None, (holder(self.storage.location) for holder in lock_holders)), None)
+        if self._connection is None and this_thread.connections:
+            return lock_holder(self.storage.location)
         return self._connection
 
     def _joined(self, connection: Any = None) -> Storage:

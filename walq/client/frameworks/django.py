@@ -11,13 +11,16 @@ from django.db.backends.signals import connection_created
 
 from ...errors import InvalidOption, WalqError
 from ...storage.sqlite.application import adopt_if_queue, file_of
-from .ambient import lock_holders
+from .ambient import this_thread
 
 
 def begin_immediately(connection: Any) -> None:
     """A deferred transaction that has read cannot wait for the write lock: it fails if a worker has written since."""
     if connection.vendor == "sqlite":
         connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
+        known, driver = this_thread.connections.get(connection.alias), connection.connection
+        if not known or known[1] is not driver:
+            this_thread.connections[connection.alias] = (connection, driver, file_of(driver))
 
 
 def on_each_file(share: Callable[[Any], None]) -> None:
@@ -37,18 +40,6 @@ def on_each_file(share: Callable[[Any], None]) -> None:
 def _share_if_queue(connection: Any) -> None:
     if adopt_if_queue(connection.connection):
         begin_immediately(connection)
-
-
-def lock_holder(location: str) -> Any:
-    """This thread's connection, if its transaction may hold that file's lock. A write must join it, or wait in vain."""
-    for connection in connections.all(initialized_only=True) if settings.configured else ():
-        driver = connection.connection
-        if connection.vendor == "sqlite" and driver and driver.in_transaction and file_of(driver) == location:
-            return connection
-    return None
-
-
-lock_holders.append(lock_holder)
 
 
 def driver_connection(given: Any) -> Any:
