@@ -25,7 +25,8 @@ from ..storage.records import ScheduleRecord, State
 from ..storage.sql import migrating
 from ..storage.sql.store import SqlStorage
 from ..storage.sqlite import locks, schema
-from ..storage.sqlite.wal import can_lose_commits
+from ..storage.sqlite.place import ENDINGS
+from ..storage.sqlite.wal import APPLICATION_TABLES, can_lose_commits
 from .explain import how_to_go_on, why_waiting
 
 T = TypeVar("T")
@@ -148,7 +149,7 @@ def _database(client: Client) -> _Finding:
 def _permissions(path: Path) -> _Finding:
     if not path.parent.is_dir():
         return Status.FAILED, f"there is no folder {path.parent}; create it"
-    files = [file for ending in ("", "-wal", "-shm") if (file := Path(f"{path}{ending}")).exists()]
+    files = [file for ending in ENDINGS if (file := Path(f"{path}{ending}")).exists()]
     for place in (path.parent, *files):
         if not os.access(place, os.R_OK | os.W_OK, effective_ids=True):
             return Status.FAILED, f"this user cannot write {place}; run as its owner, or join its group"
@@ -178,10 +179,7 @@ def _version(storage: SqlStorage) -> _Finding:
         return Status.OK, sqlite3.sqlite_version
     risk = f"{sqlite3.sqlite_version} can lose commits when a connection that is not walq's checkpoints"
     with storage.database.read() as session:
-        shared = session.rows(
-            """SELECT name FROM sqlite_master WHERE type = 'table'
-            AND name NOT GLOB 'walq_*' AND name NOT GLOB 'sqlite_*' LIMIT 1"""
-        )
+        shared = session.rows(APPLICATION_TABLES)
     if not shared:
         return Status.OK, f"{risk}; only walq has tables in this file"
     cure = "upgrade SQLite to 3.51.3, or run PRAGMA wal_autocheckpoint = 0 on any connection that walq is not given"
